@@ -1,0 +1,42 @@
+"""A numerical precision auditor for PyTorch.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from precaudit.errors import PrecauditError as PrecauditError
+    from precaudit.errors import UsageError as UsageError
+    from precaudit.numerics.formats import FORMATS as FORMATS
+    from precaudit.numerics.formats import Format as Format
+    from precaudit.numerics.rounding import round_to as round_to
+    from precaudit.numerics.rounding import ulp_error as ulp_error
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "PrecauditError": "errors",
+    "UsageError": "errors",
+    "FORMATS": "numerics.formats",
+    "Format": "numerics.formats",
+    "round_to": "numerics.rounding",
+    "ulp_error": "numerics.rounding",
+}
+_SUBMODULES: tuple[str, ...] = ()
+
+__all__ = sorted([*_HOMES, *_SUBMODULES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

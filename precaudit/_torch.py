@@ -1,0 +1,135 @@
+"""Every private torch name that precaudit uses, so that a torch upgrade touches one file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+no_dispatch = torch._C._DisableTorchDispatch
+"""Context: ops bypass every dispatch mode."""
+
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""The number that this thread's next autograd node will get."""
+
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+"""The autograd node that is running, or None."""
+
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
+"""The id of the backward pass that is running, or -1."""
+
+negated_view: Callable[[Tensor], Tensor] = torch._neg_view
+
+
+def _keys(*keys: DispatchKey) -> DispatchKeySet:
+    found = DispatchKeySet(keys[0])
+    for key in keys[1:]:
+        found = found | DispatchKeySet(key)
+    return found
+
+
+def _key(name: str) -> Any:
+    return torch._C._parse_dispatch_key(name)
+
+
+_AUTOCAST = _keys(_key("AutocastCPU"), _key("AutocastCUDA"))
+_AUTOGRAD = _keys(*map(_key, ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")))
+_LAZY_VIEWS = _keys(*map(_key, ("Conjugate", "Negative", "ZeroTensor")))
+
+
+def _restoring(keys: DispatchKeySet) -> Any:
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(included, excluded - keys)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run precaudit's own tensor work where no mode, autocast or autograd sees it."""
+    with (
+        no_dispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(_AUTOCAST | _AUTOGRAD),
+    ):
+        yield
+
+
+@contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Let autograd record inside a dispatch mode, where torch has switched it off."""
+    with (
+        torch.inference_mode(False),
+        _restoring(_AUTOGRAD),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
+def lazy_views_restored() -> Any:
+    """Context: conjugate and negated views resolve inside a dispatch mode, as they do outside."""
+    return _restoring(_LAZY_VIEWS)
+
+
+def autocast_restored() -> Any:
+    """Context: inside a dispatch mode, autocast is as the op's caller had it."""
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+    return _restoring(_AUTOCAST - excluded)
+
+
+def schema(func: OpOverload) -> Any:
+    return func._schema
+
+
+def has_kernel(func: OpOverload, key: str) -> bool:
+    name = func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def call_kernel(func: OpOverload, key: str, args: Any, kwargs: Any) -> Any:
+    """Call the kernel that is registered for one dispatch key."""
+    return func._op_dk(_key(key), *args, **kwargs)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether this is one of autograd's zeros, which have no memory."""
+    return tensor._is_zerotensor()  # type: ignore[attr-defined]
+
+
+def has_own_dispatch(kind: type) -> bool:
+    """Whether a tensor subclass handles ops itself, and so may have only a placeholder storage."""
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether `DataParallel` made this module."""
+    return module.__dict__.get("_is_replica", False)
+
+
+def push_mode(mode: TorchDispatchMode) -> None:
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode() -> TorchDispatchMode:
+    return torch._C._pop_torch_dispatch_stack(None)
+
+
+def active_modes() -> list[TorchDispatchMode]:
+    """This thread's dispatch modes, the one nearest the kernels first."""
+    return [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]

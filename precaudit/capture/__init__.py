@@ -1,0 +1,1 @@
+"""Watching a run: the dispatch mode, shadow memory, sites and observations."""

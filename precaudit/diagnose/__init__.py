@@ -1,0 +1,1 @@
+"""Findings, verdicts and causes: pure functions of records."""

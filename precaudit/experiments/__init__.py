@@ -1,0 +1,1 @@
+"""Work that runs the user's code several times."""

@@ -1,0 +1,1 @@
+"""Formats, rounding, ULPs, statistics, error bounds and sketches."""

@@ -1,0 +1,89 @@
+"""Rounding to a format, and distances in its units in the last place (ULPs)."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from precaudit.errors import UsageError
+from precaudit.numerics.formats import FP64, Format, find_format, get_format
+
+Rounding = Literal["even", "away", "zero"]
+
+_EXPONENT_BITS = 0x7FF << 52
+
+
+def ulp(x: Tensor, fmt: Format) -> Tensor:
+    """The spacing of `fmt` at fp64 `x`: 2^(e + 1 - precision), e = floor(log2 |x|) held to [emin, emax].
+
+    At a power of two this is the gap above; at zero, the smallest subnormal; at NaN and infinity, the
+    gap of the top binade.
+    """
+    binade = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    return binade.clamp_(fmt.min_normal, 2.0**fmt.emax).mul_(fmt.eps)
+
+
+def round_to(x: Any, format: object, rounding: Rounding = "even") -> Tensor:
+    """`x` rounded once to `format`, as fp64. (`tensor.to(torch.bfloat16)` rounds fp64 twice.)
+
+    `rounding` is to nearest with ties to "even" or "away" from zero, or toward "zero". Zeros keep their
+    sign and NaN stays NaN. A value that rounds past the largest number becomes infinite, or NaN in a
+    format without infinities; rounding toward zero stops at the largest number instead.
+    """
+    fmt = get_format(format)
+    wide = as_tensor(x, "x")[0].to(torch.float64)
+    if rounding not in ("even", "away", "zero"):
+        raise UsageError(f"unknown rounding {rounding!r}; choose from even, away, zero")
+    if fmt is FP64:
+        return wide.clone()
+    step = ulp(wide, fmt)
+    steps = wide / step
+    if rounding == "even":
+        steps = steps.round_()
+    elif rounding == "away":
+        whole = steps.trunc()
+        steps = torch.where((steps - whole).abs_() >= 0.5, whole + steps.sign(), whole)
+    else:
+        steps = steps.trunc_()
+    rounded = steps.mul_(step)
+    if rounding == "zero":
+        rounded = torch.where(wide.isinf(), wide, rounded.clamp(-fmt.max, fmt.max))
+    return torch.where(rounded.abs() > fmt.max, rounded * (torch.inf if fmt.has_inf else torch.nan), rounded)
+
+
+def difference(actual: Tensor, reference: Tensor) -> Tensor:
+    """`actual - reference`: zero where both hold the same infinity or NaN, infinite where only one does."""
+    agree = (actual == reference) | (actual.isnan() & reference.isnan())
+    return (actual - reference).nan_to_num_(torch.inf, torch.inf, -torch.inf).masked_fill_(agree, 0)
+
+
+def ulp_error(actual: Any, reference: Any, format: object = None) -> Tensor:
+    """`|actual - reference|` for each element, in ULPs of `format` at the reference, as fp64.
+
+    `format` defaults to the dtype of `actual`. A correctly rounded result is at most 0.5 away. Zeros of
+    either sign, equal infinities and two NaNs are 0 apart; any other non-finite pair is infinitely far.
+    """
+    (got, dtype), (want, _) = as_tensor(actual, "actual"), as_tensor(reference, "reference")
+    fmt = find_format(dtype) if format is None else get_format(format)
+    if fmt is None:
+        raise UsageError(f"actual has dtype {dtype}, which has no ULP; pass a floating-point value or format=")
+    if want.dim() and got.shape != want.shape:
+        raise UsageError(f"actual has shape {tuple(got.shape)} but reference has {tuple(want.shape)}")
+    want = want.to(got.device, torch.float64)
+    return difference(got.to(torch.float64), want).abs_() / ulp(want, fmt)
+
+
+def as_tensor(value: Any, name: str) -> tuple[Tensor, object]:
+    """A real tensor with the values of a tensor, array or Python number, and the dtype that it came in."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise UsageError(f"{name} is complex; pass torch.view_as_real({name})")
+        return value.detach(), value.dtype
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "cOSU":
+            raise TypeError(array.dtype)
+        return torch.from_numpy(array.astype(np.float64)), array.dtype
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be a tensor, array or real number, not {type(value).__name__}") from None

@@ -1,0 +1,1 @@
+"""Plain, frozen records and the trace file. Nothing here imports torch."""

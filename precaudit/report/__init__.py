@@ -1,0 +1,1 @@
+"""Terminal, HTML, Markdown and JSON reports: pure functions of records."""
