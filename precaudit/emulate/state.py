@@ -1,0 +1,15 @@
+"""Which arithmetic this thread is emulating, for the tracer and its reports."""
+
+from precaudit._torch import TorchDispatchMode, active_modes
+
+
+class Emulation(TorchDispatchMode):
+    """A dispatch mode that stands in for hardware. At most one is on a thread's stack, at the bottom."""
+
+    phrase: str | None = None
+
+
+def describe() -> str | None:
+    """What is being emulated, such as "tf32" or "bf16 on h100 tensor cores"; None when nothing is."""
+    modes = active_modes()
+    return modes[0].phrase if modes and isinstance(modes[0], Emulation) else None
