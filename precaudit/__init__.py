@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from precaudit.emulate.precision import precision as precision
     from precaudit.errors import PrecauditError as PrecauditError
     from precaudit.errors import UsageError as UsageError
     from precaudit.numerics.formats import FORMATS as FORMATS
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "precision": "emulate.precision",
     "PrecauditError": "errors",
     "UsageError": "errors",
     "FORMATS": "numerics.formats",

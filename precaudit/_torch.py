@@ -133,3 +133,44 @@ def pop_mode() -> TorchDispatchMode:
 def active_modes() -> list[TorchDispatchMode]:
     """This thread's dispatch modes, the one nearest the kernels first."""
     return [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]
+
+
+get_fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+"""A backend's fp32 flag for one op, or for "all". An unset flag reads as its parent's."""
+
+set_fp32_precision: Callable[[str, str, str], Any] = torch._C._set_fp32_precision_setter
+
+set_cudnn_tf32: Callable[[bool], None] = torch._C._set_cudnn_allow_tf32
+"""`cudnn.allow_tf32 = ...`, but also after `torch.backends.disable_global_flags()`."""
+
+
+def registered_ops(key: str) -> set[str]:
+    """The aten overloads, such as "sum.dim_IntList", that have a kernel for a dispatch key."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def cpu_autocast_excluded() -> Any:
+    """Context: ops skip the CPU's autocast kernels, as they do inside one of them."""
+    return torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_key("AutocastCPU")))
+
+
+def past_cpu_autocast(keys: DispatchKeySet) -> DispatchKeySet:
+    return keys.remove(_key("AutocastCPU"))
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    """Remove a library's kernels, which uncovers the ones they replaced."""
+    library._destroy()
+
+
+def set_onednn_enabled(enabled: bool) -> bool:
+    """Switch the CPU's vendor kernels on or off, and return whether they were on."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(enabled)
+    return before
+
+
+def custom_op_overload(op: Any) -> Any:
+    """The op behind a `torch.library.custom_op`; anything else as it is."""
+    return getattr(op, "_opoverload", op)

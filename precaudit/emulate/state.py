@@ -10,6 +10,11 @@ class Emulation(TorchDispatchMode):
 
 
 def describe() -> str | None:
-    """What is being emulated, such as "tf32" or "bf16 on h100 tensor cores"; None when nothing is."""
-    modes = active_modes()
-    return modes[0].phrase if modes and isinstance(modes[0], Emulation) else None
+    """What CPU ops are emulating, such as "tf32" or "bf16 on h100 tensor cores"; None when nothing.
+
+    Ops on other devices are never emulated.
+    """
+    for mode in active_modes():
+        if isinstance(mode, Emulation):
+            return mode.phrase
+    return None

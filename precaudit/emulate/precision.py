@@ -1,0 +1,59 @@
+"""`precision`: run a block of code in fp32, TF32, fp16 or bf16, on any device."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import torch
+
+from precaudit.emulate.emulator import Emulator, at_the_bottom
+from precaudit.emulate.flags import tf32_allowed
+from precaudit.emulate.modes import Mode, get_mode
+from precaudit.emulate.overrides import cuda_kernels, no_attention_fast_path
+from precaudit.emulate.products import Hardware
+from precaudit.emulate.tensor_cores import TensorCore, get_gpu
+from precaudit.numerics.formats import FP32, TF32
+
+
+def precision(mode: str | torch.dtype, gpu: str | None = None) -> AbstractContextManager[None]:
+    """Run a block in "fp32", "tf32", "fp16" or "bf16"; the last two mean autocast.
+
+    CUDA tensors get the real flags and the real autocast. CPU tensors get an emulation of them: TF32
+    operands, CUDA's autocast policy, and 16-bit products accumulated in fp32. With `gpu` ("h100",
+    "a100" or "b200"), CPU matmuls follow that GPU's tensor cores bit for bit.
+
+    The innermost block wins, and everything is restored on exit. Call `backward()` inside the block.
+    """
+    return _precision(get_mode(mode), get_gpu(gpu))
+
+
+def phrase_for(mode: Mode, core: TensorCore | None) -> str | None:
+    """How reports name the emulation of a mode. fp32 needs none."""
+    if mode.operands is FP32:
+        return None
+    return f"{mode.name} on {core}" if core else mode.name
+
+
+@contextmanager
+def _precision(mode: Mode, core: TensorCore | None) -> Iterator[None]:
+    tf32, phrase = mode.operands is TF32, phrase_for(mode, core)
+    with ExitStack() as stack:
+        stack.enter_context(tf32_allowed(tf32))
+        stack.enter_context(at_the_bottom(Emulator(Hardware(tf32, core), phrase) if phrase else None))
+        if phrase:
+            stack.enter_context(cuda_kernels())
+        if mode.autocasts:
+            stack.enter_context(no_attention_fast_path())
+        stack.enter_context(autocast(mode.dtype if mode.autocasts else None))
+        yield
+
+
+@contextmanager
+def autocast(dtype: torch.dtype | None) -> Iterator[None]:
+    """Autocast to `dtype` on the CPU and on CUDA, or to nothing."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+            stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        # Cast weights are cached without their dtype, and only the outermost autocast clears them.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        yield
