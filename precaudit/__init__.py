@@ -7,6 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from precaudit.api.trace import Trace as Trace
+    from precaudit.api.trace import trace as trace
+    from precaudit.api.trace import watch as watch
     from precaudit.emulate.precision import precision as precision
     from precaudit.errors import PrecauditError as PrecauditError
     from precaudit.errors import UsageError as UsageError
@@ -14,10 +17,27 @@ if TYPE_CHECKING:
     from precaudit.numerics.formats import Format as Format
     from precaudit.numerics.rounding import round_to as round_to
     from precaudit.numerics.rounding import ulp_error as ulp_error
+    from precaudit.records.ops import ErrorStats as ErrorStats
+    from precaudit.records.ops import OpRecord as OpRecord
+    from precaudit.records.ops import Phase as Phase
+    from precaudit.records.ops import Site as Site
+    from precaudit.records.ops import Split as Split
+    from precaudit.records.ops import Unaudited as Unaudited
+    from precaudit.rules.registry import register_rule as register_rule
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "register_rule": "rules.registry",
+    "Unaudited": "records.ops",
+    "OpRecord": "records.ops",
+    "Split": "records.ops",
+    "ErrorStats": "records.ops",
+    "Phase": "records.ops",
+    "Site": "records.ops",
+    "Trace": "api.trace",
+    "watch": "api.trace",
+    "trace": "api.trace",
     "precision": "emulate.precision",
     "PrecauditError": "errors",
     "UsageError": "errors",

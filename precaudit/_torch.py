@@ -1,5 +1,6 @@
 """Every private torch name that precaudit uses, so that a torch upgrade touches one file."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -46,7 +47,10 @@ _LAZY_VIEWS = _keys(*map(_key, ("Conjugate", "Negative", "ZeroTensor")))
 
 
 def _restoring(keys: DispatchKeySet) -> Any:
-    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    included, excluded = (
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set(),
+    )
     return torch._C._ForceDispatchKeyGuard(included, excluded - keys)
 
 
@@ -174,3 +178,79 @@ def set_onednn_enabled(enabled: bool) -> bool:
 def custom_op_overload(op: Any) -> Any:
     """The op behind a `torch.library.custom_op`; anything else as it is."""
     return getattr(op, "_opoverload", op)
+
+
+no_torch_function = torch._C.DisableTorchFunction
+"""Context: ops bypass `__torch_function__` of modes and subclasses."""
+
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+"""Torch's wrapper classes by name, and the child that each wraps."""
+
+
+def hooked_keywords() -> dict[str, Any]:
+    """The keyword arguments of the module call whose global pre-hook is running; torch does not pass them."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") != "torch.nn.modules.module":
+        frame = frame.f_back
+    return frame.f_locals.get("kwargs") or {}
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether this is an ordinary dense tensor whose storage may be touched."""
+    kind = type(tensor)
+    if kind is not Tensor and kind is not torch.nn.Parameter and (has_own_dispatch(kind) or is_lazy(tensor)):
+        return False
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_zero_tensor(tensor))
+        and torch._C._has_storage(tensor)
+    )
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
+    """The plain tensor behind a DTensor or a pending collective, and a shard's index in the whole.
+
+    The index is None for a whole tensor. Where a shard is also replicated, one replica holds it and the
+    others report an empty one, so that the shards of all ranks add up to the whole.
+    """
+    kind = type(tensor).__name__
+    if kind == "AsyncCollectiveTensor":
+        return tensor.elem, None  # type: ignore[attr-defined]
+    if kind != "DTensor":
+        return tensor, None
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sharded: Any = tensor
+    local = local_part(sharded._local_tensor)[0]
+    if all(placement.is_replicate() for placement in sharded.placements):
+        return local, None
+    mesh = sharded.device_mesh
+    offset = compute_local_shape_and_global_offset(sharded.shape, mesh, sharded.placements)[1]
+    copies = zip(sharded.placements, mesh.get_coordinate(), strict=True)
+    spare = any(placement.is_replicate() and position for placement, position in copies)
+    return local.new_empty((0,) * local.dim()) if spare else local, tuple(offset)
+
+
+class QuickMode(TorchDispatchMode):
+    """A mode that is not shielded from Dynamo, which costs time on every op. Use it under `force_eager`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def is_dispatching(mode: TorchDispatchMode) -> bool:
+    """Whether an op called now would reach `mode`."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python) and mode in active_modes()

@@ -1,6 +1,7 @@
 """Floating-point formats as data."""
 
 from dataclasses import dataclass
+from functools import cache
 from types import MappingProxyType
 
 from precaudit.errors import UsageError
@@ -65,6 +66,7 @@ _ALIASES = {
 }
 
 
+@cache
 def dtype_name(dtype: object) -> str:
     """`torch.float32` as `"float32"`."""
     return str(dtype).removeprefix("torch.")
@@ -72,7 +74,7 @@ def dtype_name(dtype: object) -> str:
 
 def find_format(spec: object) -> Format | None:
     """The format meant by a `Format`, its name, or a torch or NumPy dtype; None if there is none."""
-    return spec if isinstance(spec, Format) else _ALIASES.get(dtype_name(spec).lower())
+    return spec if isinstance(spec, Format) else _ALIASES.get(dtype_name(str(spec)).lower())
 
 
 def get_format(spec: object) -> Format:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from precaudit.errors import UsageError
-from precaudit.numerics.formats import FP64, Format, find_format, get_format
+from precaudit.numerics.formats import FP32, FP64, Format, find_format, get_format
 
 Rounding = Literal["even", "away", "zero"]
 
@@ -37,6 +37,8 @@ def round_to(x: Any, format: object, rounding: Rounding = "even") -> Tensor:
         raise UsageError(f"unknown rounding {rounding!r}; choose from even, away, zero")
     if fmt is FP64:
         return wide.clone()
+    if fmt is FP32 and rounding == "even":
+        return wide.float().double()
     step = ulp(wide, fmt)
     steps = wide / step
     if rounding == "even":
@@ -50,6 +52,15 @@ def round_to(x: Any, format: object, rounding: Rounding = "even") -> Tensor:
     if rounding == "zero":
         rounded = torch.where(wide.isinf(), wide, rounded.clamp(-fmt.max, fmt.max))
     return torch.where(rounded.abs() > fmt.max, rounded * (torch.inf if fmt.has_inf else torch.nan), rounded)
+
+
+def shorten(x: Tensor, precision: int, *, ties_away: bool = False) -> Tensor:
+    """`round_to` in a third of the passes, for fp64 `x` that holds fp32 values in the normal range."""
+    if ties_away:
+        x = x * (1 + 2.0**-40)
+    # Adding 1.5 * 2^k leaves room for just `precision` bits of x, so the addition does the rounding.
+    magic = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64).mul_(1.5 * 2.0 ** (53 - precision))
+    return (x + magic).sub_(magic)
 
 
 def difference(actual: Tensor, reference: Tensor) -> Tensor:
@@ -67,7 +78,9 @@ def ulp_error(actual: Any, reference: Any, format: object = None) -> Tensor:
     (got, dtype), (want, _) = as_tensor(actual, "actual"), as_tensor(reference, "reference")
     fmt = find_format(dtype) if format is None else get_format(format)
     if fmt is None:
-        raise UsageError(f"actual has dtype {dtype}, which has no ULP; pass a floating-point value or format=")
+        raise UsageError(
+            f"actual has dtype {dtype}, which has no ULP; pass a floating-point value or format="
+        )
     if want.dim() and got.shape != want.shape:
         raise UsageError(f"actual has shape {tuple(got.shape)} but reference has {tuple(want.shape)}")
     want = want.to(got.device, torch.float64)
@@ -86,4 +99,6 @@ def as_tensor(value: Any, name: str) -> tuple[Tensor, object]:
             raise TypeError(array.dtype)
         return torch.from_numpy(array.astype(np.float64)), array.dtype
     except (TypeError, ValueError):
-        raise UsageError(f"{name} must be a tensor, array or real number, not {type(value).__name__}") from None
+        raise UsageError(
+            f"{name} must be a tensor, array or real number, not {type(value).__name__}"
+        ) from None

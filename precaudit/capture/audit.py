@@ -1,0 +1,274 @@
+"""Auditing one call of an op: its shadow, its own error and its nodes."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.capture import measure, memory
+from precaudit.capture.escapes import Escapes
+from precaudit.capture.memory import Entry
+from precaudit.capture.provenance import REINTERPRETED, Provenance
+from precaudit.numerics import sketch
+from precaudit.records.graph import Argument, Role
+from precaudit.records.ops import Site
+from precaudit.rules.call import Call, Signature, is_inexact, map_tensors, tensors_in, wide_dtype
+from precaudit.rules.registry import Rule, Unsupported
+from precaudit.rules.sampling import SMALL, WHOLE
+
+_NOT_MATHEMATICS = frozenset(
+    """size shape sizes input_sizes input_size output_size bias_sizes normalized_shape split_sizes N C HxW layout
+    device pin_memory non_blocking memory_format generator half_to_float output_mask grad_input_mask max_q max_k
+    batch_sizes compute_log_sumexp return_debug_mask sparse_grad unsafe benchmark deterministic cudnn_enabled
+    allow_tf32 num_weights""".split()  # noqa: SIM905
+)
+
+
+class Audit:
+    """Made before the real op runs, and finished with what it returned."""
+
+    __slots__ = "call cuts entries escapes exact exhaustive forced inputs provenance rule site was wide written".split()  # noqa: SIM905
+
+    def __init__(self, call: Call, rule: Rule, site: Site, escapes: Escapes, exhaustive: bool) -> None:
+        self.call = rule.resolve(call) if rule.resolve else call
+        self.rule, self.site, self.escapes, self.exhaustive = rule, site, escapes, exhaustive
+        self.provenance: Provenance = escapes.provenance
+        self.written = rule.written(call)
+        self.entries: dict[int, Entry] = {}
+        self.inputs: tuple[int, ...] = ()
+        self.exact = True
+        """No input differs from its shadow."""
+        self.forced: Tensor | bool = False
+        self.cuts: list[measure.Cut] | None = None
+        self.wide: Call | None = None
+        self.was: Tensor | None = None
+
+    def prepare(self, drawing: bool) -> None:
+        """Check the inputs, and copy whatever the op is about to overwrite."""
+        call, rule, provenance = self.call, self.rule, self.provenance
+        inputs: dict[int, None] = {}
+        for name in call.op.tensors:
+            unread = (
+                name in rule.overwrites or name in call.op.outs or (name == "self" and call.get("beta") == 0)
+            )
+            for tensor in tensors_in(call.args.get(name)):
+                if unread:
+                    entry = provenance.touch(tensor)
+                    if name in self.written and not entry.exact and memory.is_reinterpreted(tensor, entry):
+                        provenance.ledger.unaudited(self.site, REINTERPRETED)
+                else:
+                    entry = provenance.read(tensor, self.site)
+                    self.exact = self.exact and entry.exact
+                    if entry.node is not None:
+                        inputs[entry.node] = None
+                self.entries[id(tensor)] = entry
+        self.inputs = tuple(inputs)
+        if self.written and not drawing:
+            if not self._moves_much():
+                self.cuts = measure.cut(call, rule, self.exhaustive)
+            if not provenance.own_only and not self._keeps_exact():
+                self.wide = self._shadow_call()
+                if self._updates():
+                    target = tensors_in(self.wide["self"])[0]
+                    self.was = self.cuts[0].piece.cuts.get("self", WHOLE)(target).clone()  # type: ignore[index]
+
+    def finish(self, returned: Any) -> None:
+        rule, provenance = self.rule, self.provenance
+        results = rule.results(self.call, returned)
+        if not results:
+            for tensor in self.call.tensors():
+                self.escapes.left(tensor, self.site)
+            return
+        if rule.drawn:
+            self.call = self.call.replace(**rule.drawn(returned))
+        entries = {name: provenance.memory.entry(real) for name, real in results.items()}
+        found = self._own(results)
+        shadows = {} if provenance.own_only else self._replay(results, entries)
+        arguments = scalar_arguments(self.call)
+        for name, real in results.items():
+            entry, role = entries[name], self._role(name, real)
+            key = provenance.wrote(
+                real, entry, self.site, role, self.inputs, arguments=arguments, output=name
+            )
+            entry.opaque = (
+                not provenance.own_only and shadows.get(name) is None and name[0] == "_" and is_inexact(real)
+            )
+            self._annotate(key, role, real, shadows.get(name), returned)
+            if name in found:
+                shadow = None if provenance.own_only else memory.peek(real, entry)
+                thin = not (self.exhaustive or rule.sparse)
+                provenance.ledger.add_sample(
+                    measure.sample(self.site, key, name, found[name], real, shadow, self.call, thin)
+                )
+            elif (
+                measure.is_recorded(name, real, rule)
+                and self.call.get("output_mask") is None
+                and not rule.outputs
+            ):
+                provenance.ledger.unaudited(self.site, f"its reference gives no result for {name}")
+
+    def adopt(self, returned: Any, reason: str | None) -> None:
+        """Take the real results as their shadows: a random draw, or with a `reason`, an op that went unchecked."""
+        provenance = self.provenance
+        if reason:
+            provenance.ledger.unaudited(self.site, reason)
+        for name, real in self.rule.results(self.call, returned).items():
+            if _torch.has_memory(real):
+                entry = provenance.memory.entry(real)
+                memory.follow(real, entry)
+                role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(self.call)
+                key = provenance.wrote(
+                    real, entry, self.site, role, self.inputs, arguments=arguments, output=name
+                )
+                self._annotate(key, role, real, None, None)
+
+    def _same_dtype(self, results: Any = ()) -> bool:
+        """Whether every floating-point tensor has one dtype, so that moving data rounds nothing."""
+        return len({t.dtype for t in (*self.call.tensors(), *results) if is_inexact(t)}) <= 1
+
+    def _moves_much(self, results: Any = ()) -> bool:
+        if not self.rule.moves or self.exhaustive or not self._same_dtype(results) or self._converts(results):
+            return False
+        return any(t.numel() > SMALL for t in (*self.call.tensors(), *results))
+
+    def _converts(self, results: Any) -> bool:
+        """Whether this is a copy between an integer and a floating-point dtype."""
+        return self.rule.elementwise and len({t.dtype for t in (*self.call.tensors(), *results)}) > 1
+
+    def _keeps_exact(self, results: Any = ()) -> bool:
+        """Whether the results equal their shadows without any need to compute them."""
+        if not self.exact:
+            return False
+        if self.rule.moves:
+            return self._same_dtype(results) and not self._converts(results)
+        return bool(results) and not any(map(is_inexact, (*self.call.tensors(), *results)))
+
+    def _updates(self) -> bool:
+        """Whether this is an in-place change of values that were there, which rounding might swallow."""
+        if not self.rule.elementwise or "self" not in self.written or self.cuts is None:
+            return False
+        target = tensors_in(self.call["self"])[0]
+        return target.is_floating_point() and not self.entries[id(target)].blank
+
+    def _own(self, results: dict[str, Tensor]) -> dict[str, measure.Found]:
+        recorded = [name for name, real in results.items() if measure.is_recorded(name, real, self.rule)]
+        if not recorded:
+            return {}
+        if self.cuts is None and self._moves_much(results.values()):
+            return {name: measure.moved(results[name]) for name in recorded}
+        cuts = self.cuts or measure.cut(self.call, self.rule, self.exhaustive)
+        found = dict(measure.references(cuts, self.rule, results))
+        if self._updates():
+            rows = found["out" if "out" in found else "self"].rows
+            rows["before"] = tensors_in(cuts[0].call["self"])[0]
+            if self.was is not None:
+                rows["was"] = self.was
+        return found
+
+    def _shadow_call(self) -> Call:
+        call, args = self.call, dict(self.call.args)
+        changed = [name for name in self.written if name not in call.op.outs and name in args]
+        for name in changed:  # first, so that inputs which alias them see the same memory
+            args[name] = map_tensors(lambda t: memory.writable(t, self.entries[id(t)]), args[name])
+        for name in call.op.tensors:
+            if name in args and name not in changed and name not in call.op.outs:
+                convert = self._deciding if name in self.rule.sets_shape else self._shadow
+                args[name] = map_tensors(convert, args[name])
+        return self.escapes.returned(Call(call.op, args))
+
+    def _shadow(self, tensor: Tensor) -> Tensor:
+        entry = self.entries[id(tensor)]
+        return tensor.to(wide_dtype(tensor.dtype)) if entry.blank else memory.shadow(tensor, entry)
+
+    def _deciding(self, tensor: Tensor) -> Tensor:
+        """An argument that may set a shape. The shadow has to follow the real one if it does."""
+        shadow, call = self._shadow(tensor), self.call
+        if is_inexact(tensor) or self.entries[id(tensor)].exact:
+            return shadow
+        fills = call.get("values") is not None and call["values"].numel() == 1
+        if "indices" in self.rule.sets_shape and (fills or tensor.dtype not in (torch.bool, torch.uint8)):
+            return shadow
+        self.forced = (tensor != shadow).any() | self.forced
+        return tensor
+
+    def _replay(self, results: dict[str, Tensor], entries: dict[str, Entry]) -> dict[str, Tensor]:
+        """Give the results their shadows, and return those that were computed."""
+        call, rule = self.call, self.rule
+        if self.wide is None and self._keeps_exact(results.values()):
+            for name, real in results.items():
+                memory.follow(real, entries[name])
+            return results
+        if rule.moves and rule.elementwise and not self.written:
+            ((name, real),), source = results.items(), call["self"]
+            if memory.share(real, entries[name], source, self.entries[id(source)]):
+                return results
+        wide = self.wide or self._shadow_call()
+        shadows = measure.run_wide(wide, rule, results)
+        given = {id(t) for t in wide.tensors()}
+        memories = {_torch.storage_id(t) for t in wide.tensors()}
+        for name, real in results.items():
+            shadow = shadows.get(name)
+            if shadow is not None and shadow.shape != real.shape:
+                if rule.sets_shape or torch.Tag.dynamic_output_shape in call.op.func.tags:
+                    self.forced = True
+                elif measure.is_recorded(name, real, rule):
+                    raise Unsupported("in fp64 its result has another shape")
+                shadow = None
+            if shadow is None or name in rule.follows:
+                memory.follow(real, entries[name])
+                shadows.pop(name, None)
+            elif id(shadow) not in given or not self.written:
+                measure.check_wide(real, shadow)
+                place = _torch.storage_id(shadow)
+                memory.store(real, entries[name], shadow, owned=place not in memories)
+                memories.add(place)
+        return shadows
+
+    def _role(self, name: str, real: Tensor) -> Role:
+        rule = self.rule
+        if rule.drawn and name in rule.follows:
+            return Role.DRAW
+        if rule.moves and not self._converts((real,)):
+            return Role.MOVE
+        if is_inexact(real):
+            return Role.CAST if rule.moves else Role.COMPUTE
+        return Role.DECISION if any(map(is_inexact, self.call.tensors())) else Role.COMPUTE
+
+    def _annotate(self, key: int, role: Role, real: Tensor, shadow: Tensor | None, returned: Any) -> None:
+        ledger = self.provenance.ledger
+        if role is Role.DRAW:
+            values = torch.view_as_real(real) if real.is_complex() else real
+            ledger.fill_later(key, "digest", int, sketch.digest(values.float()))
+        elif role is Role.DECISION and shadow is not None:
+            ledger.fill_later(key, "flips", int, (real != shadow).sum())
+        if self.forced is not False:
+            ledger.fill_later(key, "forced", bool, torch.as_tensor(self.forced))
+        if self.rule.divisor and returned is not None:
+            divisor = self.rule.divisor(self.call, returned)
+            if divisor is not None:
+                value = (
+                    divisor.clone()
+                    if isinstance(divisor, Tensor)
+                    else torch.tensor(divisor, dtype=torch.float64)
+                )
+                ledger.fill_later(key, "divisor", float, value)
+
+
+@cache
+def _scalar_names(op: Signature) -> tuple[str, ...]:
+    return tuple(name for name in op.names if name not in _NOT_MATHEMATICS and name not in op.dtypes)
+
+
+def scalar_arguments(call: Call) -> tuple[tuple[str, Argument], ...]:
+    found = []
+    for name in _scalar_names(call.op):
+        value = call.args.get(name, call.op.defaults.get(name))
+        if isinstance(value, (list, tuple)) and name not in call.op.tensors:
+            value = value[0] if name == "scalars" and len(value) == 1 else repr(list(value))
+        if isinstance(value, complex):
+            value = repr(value)
+        if isinstance(value, (bool, int, float, str)) or (value is None and name not in call.op.tensors):
+            found.append((name, value))
+    return tuple(found)

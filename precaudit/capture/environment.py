@@ -1,0 +1,33 @@
+"""The versions, devices and flags that can change a run's numbers."""
+
+import platform
+
+import torch
+
+import precaudit
+
+
+def describe() -> dict[str, str]:
+    backends = torch.backends
+    found = {
+        "precaudit": precaudit.__version__,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "machine": f"{platform.system()} {platform.machine()}",
+        "cpu_capability": backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "mkldnn.matmul.fp32_precision": backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+    }
+    if torch.cuda.is_initialized():
+        # The fp32_precision flags can be read whichever of torch's two TF32 APIs has set them.
+        found |= {
+            "gpu": torch.cuda.get_device_name(),
+            "cuda": torch.version.cuda,
+            "cudnn": backends.cudnn.version(),
+            "cudnn.benchmark": backends.cudnn.benchmark,
+            "cudnn.deterministic": backends.cudnn.deterministic,
+            "cuda.matmul.fp32_precision": backends.cuda.matmul.fp32_precision,
+            "cudnn.conv.fp32_precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        }
+    return {name: str(value) for name, value in found.items()}

@@ -1,0 +1,110 @@
+"""Values that leave for Python or NumPy, and the way back for numbers that return unchanged."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.capture import memory
+from precaudit.capture.provenance import Provenance
+from precaudit.numerics.formats import dtype_name
+from precaudit.records.graph import Node, Role
+from precaudit.records.ops import Site
+from precaudit.rules.call import Call
+
+_REMEMBERED = 4096
+_SIGNIFICANT_BITS = 16
+"""A float with fewer could equal an unrelated constant by chance."""
+_LISTED = 64
+"""The numbers of a `tolist()` up to this length find their way back too."""
+
+SHARING = ("numpy", "data_ptr", "__dlpack__")
+COPYING = ("tolist",)
+
+
+class Escapes:
+    def __init__(self, provenance: Provenance) -> None:
+        self.provenance = provenance
+        self.shadows: dict[float, float] = {}
+
+    def left(self, tensor: Tensor, site: Site, *, shared: bool = False) -> None:
+        """Note that a tensor's values left torch; `shared` if their memory can now be written from outside."""
+        provenance = self.provenance
+        if shared and not provenance.own_only:
+            entry = provenance.touch(tensor)
+            if entry.blank or entry.node is None:
+                return
+            memory.guard(entry)
+        entry = provenance.read(tensor, site)
+        if entry.exact or entry.node is None or site.op == "Tensor.data_ptr":
+            return
+        shadow = memory.shadow(tensor, entry)
+        escaped, flips = None, 0
+        if not tensor.is_floating_point():
+            flips = int((tensor != shadow).sum()) if not tensor.is_complex() else 0
+        elif 0 < tensor.numel() <= _LISTED:
+            pairs = list(zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True))
+            for real, true in pairs:
+                self._remember(real, true)
+            escaped = pairs[0] if len(pairs) == 1 else None
+        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+        node = Node(site, Role.ESCAPE, (entry.node,), (), "out", dtype, shape, flips=flips, escaped=escaped)
+        provenance.ledger.add_node(node)
+
+    def returned(self, call: Call) -> Call:
+        """The call with each float that escaped earlier replaced by its shadow."""
+        if not self.shadows:
+            return call
+        changes = {
+            name: self._back(value)
+            for name, value in call.args.items()
+            if isinstance(value, float) or (name == "scalars" and isinstance(value, list))
+        }
+        return call.replace(**changes) if changes else call
+
+    def _back(self, value: Any) -> Any:
+        return (
+            [self._back(item) for item in value]
+            if isinstance(value, list)
+            else self.shadows.get(value, value)
+        )
+
+    def _remember(self, real: float, true: float) -> None:
+        with suppress(OverflowError, ValueError):  # not finite
+            numerator = abs(real.as_integer_ratio()[0])
+            if numerator and (numerator // (numerator & -numerator)).bit_length() >= _SIGNIFICANT_BITS:
+                self.shadows.pop(real, None)
+                self.shadows[real] = true
+                if len(self.shadows) > _REMEMBERED:
+                    del self.shadows[next(iter(self.shadows))]
+
+
+@contextmanager
+def patched(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace a method for the length of the block."""
+    original, own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, wraps(original)(wrap(original)))
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+def watch_exit(name: str, notify: Callable[[Tensor, str], None]) -> Any:
+    """Context: hear of calls to a `Tensor` method that reads memory without going through the dispatcher."""
+
+    def wrap(original: Any) -> Any:
+        def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if _torch.has_memory(self):
+                notify(self, name)
+            return original(self, *args, **kwargs)
+
+        return method
+
+    return patched(Tensor, name, wrap)

@@ -1,0 +1,258 @@
+"""Measuring one op: its result beside the same op in fp64 on the same inputs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.capture.tally import READINGS, Sample, plausible_error, tally
+from precaudit.numerics.formats import FORMATS, FP32, find_format
+from precaudit.numerics.rounding import shorten
+from precaudit.records.ops import OpRecord, Phase, Site
+from precaudit.rules import rule_for
+from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
+from precaudit.rules.registry import Results, Rule, Scale, Unsupported
+from precaudit.rules.sampling import (
+    SAMPLE,
+    SMALL,
+    WHOLE,
+    Piece,
+    Selector,
+    is_dense,
+    sample_of,
+    stride_for,
+)
+
+_EVERYTHING = Piece()
+
+
+class Cut(NamedTuple):
+    """A piece of an op, with contiguous fp64 copies of its real inputs."""
+
+    piece: Piece
+    call: Call
+
+
+class Found(NamedTuple):
+    """What a piece says about one result."""
+
+    selector: Selector
+    rows: dict[str, Tensor]
+    scale: Scale | None
+
+
+def cut(call: Call, rule: Rule, exhaustive: bool) -> list[Cut]:
+    """Copy the inputs of the pieces to be measured. An in-place op needs this done before it runs."""
+    pieces = None
+    if rule.sample and not exhaustive:
+        sizes = [t.numel() for t in call.tensors()]
+        if sizes and max(sizes) > SMALL and (min(sizes) or not rule.operands):
+            pieces = rule.sample(call)
+    written = rule.written(call)
+    return [Cut(piece, _inputs(call, piece, written)) for piece in pieces or (_EVERYTHING,)]
+
+
+def _inputs(call: Call, piece: Piece, written: tuple[str, ...]) -> Call:
+    args = {**call.args, **piece.changes}
+    for name, value in args.items():
+        if isinstance(value, Tensor):
+            args[name] = _widen(value, piece.cuts.get(name, WHOLE), name in written)
+        elif name in call.op.tensors and isinstance(value, (list, tuple)):
+            select = piece.cuts.get(name, WHOLE)
+            args[name] = [None if t is None else _widen(t, select, name in written) for t in value]
+    return Call(call.op, args)
+
+
+def _widen(tensor: Tensor, select: Selector, copy: bool) -> Tensor:
+    # A kernel's fault with strided inputs can be in its fp64 version too, so references get contiguous ones.
+    part = select(tensor)
+    return part.to(wide_dtype(part.dtype), memory_format=torch.contiguous_format, copy=copy).contiguous()
+
+
+def run_wide(call: Call, rule: Rule, results: Results) -> dict[str, Tensor]:
+    """The rule's reference on a call whose tensors are in fp64. `results` are the real op's."""
+    call = _asking_for_fp64(call, results)
+    return rule.results(call, rule.reference(call))
+
+
+def _asking_for_fp64(call: Call, results: Results) -> Call:
+    """Widen whatever else sets the result's dtype: dtype arguments, `out` tensors, integer operands."""
+    op = call.op
+    first = next(iter(results.values())).dtype
+    inexact = first.is_floating_point or first.is_complex
+    changes: dict[str, Any] = {}
+    for name in op.dtypes:
+        given = call.args.get(name)
+        if isinstance(given, torch.dtype):
+            changes[name] = wide_dtype(given)
+        elif inexact and name == "dtype" and not op.outs and not any(map(is_inexact, call.tensors())):
+            changes[name] = wide_dtype(first)
+    for name in op.outs:
+        changes[name] = map_tensors(_fresh, call.args[name])
+    if inexact and op.is_pointwise and not any(t.dim() and is_inexact(t) for t in call.tensors()):
+        operands = [
+            n for n in op.tensors if n not in ("condition", "mask", "exponent", *op.outs) and n in call.args
+        ]
+        changes |= {name: map_tensors(_promoted, call.args[name]) for name in operands}
+    return call.replace(**changes) if changes else call
+
+
+def _fresh(out: Tensor) -> Tensor:
+    return torch.empty(0, dtype=wide_dtype(out.dtype), device=out.device)
+
+
+def _promoted(tensor: Tensor) -> Tensor:
+    return tensor if is_inexact(tensor) else tensor.double()
+
+
+def check_wide(real: Tensor, wide: Tensor) -> None:
+    if wide.dtype != wide_dtype(real.dtype):
+        raise Unsupported(f"on fp64 arguments it returned {wide.dtype}; give it a rule with register_rule")
+
+
+def references(cuts: list[Cut], rule: Rule, results: Results) -> Iterator[tuple[str, Found]]:
+    """Evaluate the pieces, and match what they give to the real results that get a record."""
+    for piece, call in cuts:
+        wide = run_wide(_unwritten(call, rule), rule, results)
+        scales = _scales(_asking_for_fp64(call, results), rule, wide) if rule.scale else {}
+        readings: list[dict[str, Tensor]] = []
+        for name, real in results.items():
+            if name not in wide or not is_recorded(name, real, rule):
+                continue
+            selector = WHOLE if piece.outputs is None else piece.outputs.get(name, piece.outputs.get("*"))
+            if selector is None:
+                continue
+            check_wide(real, wide[name])
+            rows = {"real": selector(real), "exact": piece.trim(wide[name])}
+            if rows["real"].shape != rows["exact"].shape:
+                raise Unsupported("in fp64 its result has another shape")
+            scale = scales.get(name)
+            if scale is not None and scale.magnitude is not None:
+                rows["magnitude"] = piece.trim(scale.magnitude.expand(wide[name].shape))
+            if rule.operands and real.dtype is torch.float32 and _may_be_narrow(rows, scale):
+                readings = readings or [run_wide(read, rule, results) for read in _read_narrowly(call, rule)]
+                rows |= {key: piece.trim(found[name]) for key, found in zip(READINGS, readings, strict=True)}
+            yield name, Found(selector, rows, scale)
+
+
+def is_recorded(name: str, real: Tensor, rule: Rule) -> bool:
+    return is_inexact(real) and real.numel() > 0 and name[0] != "_" and name not in rule.follows
+
+
+def _unwritten(call: Call, rule: Rule) -> Call:
+    """A call whose reference may write in place while `call` keeps the inputs."""
+    written = [name for name in rule.written(call) if name not in call.op.outs and name in call.args]
+    return call.replace(**{n: map_tensors(Tensor.clone, call.args[n]) for n in written}) if written else call
+
+
+def _scales(call: Call, rule: Rule, wide: Results) -> Mapping[str, Scale]:
+    assert rule.scale is not None
+    if not all(t.is_floating_point() and t.numel() for n, t in wide.items() if n in ("out", "self")):
+        return {}
+    if not any(t.is_complex() for t in call.tensors()):
+        with suppress(RuntimeError, IndexError, ValueError):  # the record then says that it has no bound
+            return rule.scale(call, wide)
+    return {}
+
+
+def _may_be_narrow(rows: dict[str, Tensor], scale: Scale | None) -> bool:
+    """Whether to try narrower operand formats. On a GPU always, since looking would stall the stream."""
+    if not rows["real"].is_cpu or scale is None or "magnitude" not in rows:
+        return True
+    error = torch.dist(rows["real"], rows["exact"]).item()
+    return error > plausible_error(torch.linalg.vector_norm(rows["magnitude"]).item(), scale.terms)
+
+
+def _read_narrowly(call: Call, rule: Rule) -> Iterator[Call]:
+    for name, ties_away in READINGS.values():
+
+        def read(t: Tensor, bits: int = FORMATS[name].precision, away: bool = ties_away) -> Tensor:
+            return shorten(t, bits, ties_away=away)
+
+        narrow = _unwritten(call, rule).replace(**{operand: read(call[operand]) for operand in rule.operands})
+        narrow.read = read
+        yield narrow
+
+
+def moved(real: Tensor) -> Found:
+    """For a large op that only moves data: its own error is zero by definition."""
+    selector = sample_of(real)
+    part = selector(real).to(wide_dtype(real.dtype))
+    return Found(selector, {"real": part, "exact": part}, Scale(1))
+
+
+def sample(
+    site: Site,
+    node: int,
+    name: str,
+    found: Found,
+    real: Tensor,
+    shadow: Tensor | None,
+    call: Call,
+    thin: bool,
+) -> Sample:
+    """Copy what the statistics need, since the run may overwrite the tensors before they are computed."""
+    rows = found.rows if shadow is None else {**found.rows, "shadow": found.selector(shadow)}
+    parts = list(rows.values())
+    n, step = parts[0].numel(), 1
+    if thin and n > SMALL:
+        step = stride_for(n, SAMPLE)
+        parts = [part.reshape(-1)[::step] for part in parts]
+    if real.element_size() == 1 or real.is_complex():
+        parts = [part.to(wide_dtype(real.dtype)) for part in parts]
+    stacked = torch.stack(parts)
+    if real.is_complex():
+        stacked = torch.view_as_real(stacked)
+    operands = tensors_in(call.get(*rule_for(call.op).operands[:1], default=None))
+    fmt = find_format(real.dtype)
+    if fmt is None:
+        raise Unsupported(f"{real.dtype} is not one of the formats that precaudit knows")
+    return Sample(
+        site=site,
+        node=node,
+        output=name,
+        dtype=real.dtype,
+        shape=tuple(real.shape),
+        format=fmt,
+        operand_format=(find_format(operands[0].dtype) if operands else None) or fmt,
+        layout=tuple(rows),
+        rows=stacked.reshape(len(parts), -1),
+        selector=found.selector,
+        step=step,
+        scale=found.scale,
+        extremes=_extremes(real, shadow) if parts[0].numel() < real.numel() else None,
+        verified=rows["real"] is not rows["exact"],
+        narrowing=call.op.base in ("_to_copy", "copy_") and fmt.precision < FP32.precision,
+    )
+
+
+def _extremes(real: Tensor, shadow: Tensor | None) -> Tensor | None:
+    """The least and greatest of every element, real and shadow. None if the real ones are seen to be finite."""
+    flat = _flat(real)
+    if real.is_cpu and math.isfinite(flat.sum().item()):
+        return None
+    return torch.stack([*flat.aminmax(), *(() if shadow is None else _flat(shadow).aminmax())])
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.element_size() == 1:
+        return tensor.float()
+    return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor
+
+
+def measure_op(func: Any, args: Any, kwargs: dict[str, Any] | None, observed: Any) -> list[OpRecord]:
+    """Records, over every element, for what one op is said to have returned on `args`. It is not run again."""
+    call = Call.bind(func, args, kwargs)
+    rule = rule_for(call.op)
+    call = rule.resolve(call) if rule.resolve else call
+    site = Site(call.op.name, "", "", 0, Phase.FORWARD, 0)
+    with _torch.unobserved():
+        results = call.results(observed, rule.outputs or call.op.returns, ())
+        found = references(cut(call, rule, True), rule, results)
+        return tally([sample(site, i, n, f, results[n], None, call, False) for i, (n, f) in enumerate(found)])

@@ -1,0 +1,226 @@
+"""The one dispatch mode. It runs every op as it would have run, and audits it on the side."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.capture import memory, routes
+from precaudit.capture.audit import Audit
+from precaudit.capture.escapes import Escapes
+from precaudit.capture.ledger import describe
+from precaudit.capture.models import leaves
+from precaudit.capture.observer import Observer
+from precaudit.capture.routes import Route, Way
+from precaudit.emulate import state as emulation
+from precaudit.records.graph import Role
+from precaudit.records.ops import Phase, Site
+from precaudit.rules.call import Call, is_inexact, tensors_in
+from precaudit.rules.registry import Unsupported
+
+_COMPILED = (
+    "torch.compile is switched off while tracing: these ops ran eagerly, and no compiled kernel was checked"
+)
+_NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
+_RANDOM = (
+    "it draws random numbers inside, so it cannot be repeated in fp64; give it a rule with register_rule"
+)
+_DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from the real draw"
+
+
+class Tracer(_torch.QuickMode):
+    def __init__(self, observer: Observer, escapes: Escapes, exhaustive: bool) -> None:
+        super().__init__()
+        self.observer, self.escapes, self.exhaustive = observer, escapes, exhaustive
+        self.provenance, self.ledger, self.locator = observer.provenance, observer.ledger, observer.locator
+        self.emulated: set[str] = set()
+        self.collective: Callable[[Call, Site, Callable[[], Any]], Any] = lambda call, site, run: run()
+        self.delivery: Callable[[Call], bool] = lambda call: False
+        self.open = True
+        self._compiled = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.open:
+            return func(*args, **kwargs)
+        if not isinstance(func, _torch.OpOverload):
+            return self._higher_order(func, args, kwargs)
+        if any(map(_torch.has_own_dispatch, types)):
+            return NotImplemented  # a subclass such as DTensor unwraps itself, and its plain ops come back
+        route = routes.route(func)
+        way = route.way
+        if way is Way.PASS:
+            if self.locator.has_new_nodes():
+                self.locator.place()
+            return func(*args, **kwargs)
+        if way is Way.OPEN:
+            return self._open(route, args, kwargs)
+        call = Call.bind(func, args, kwargs)
+        if way is Way.BLANK or way is Way.LIFT:
+            return self._arrive(route, func(*args, **kwargs))
+        tensors = list(call.tensors())
+        site = self._site(route, call, tensors)
+        if way is Way.COLLECTIVE:
+            return self.collective(call, site, lambda: func(*args, **kwargs))
+        if any(t.is_conj() or t.is_neg() or t.is_complex() or _torch.is_zero_tensor(t) for t in tensors):
+            with _torch.lazy_views_restored():
+                return self._audit(route, call, site, tensors, args, kwargs)
+        return self._audit(route, call, site, tensors, args, kwargs)
+
+    def _site(self, route: Route, call: Call, tensors: list[Tensor]) -> Site:
+        """Where the op runs. The first op of a forward or backward pass after an update starts a new step."""
+        ledger, name = self.ledger, route.op.name
+        building = torch.is_grad_enabled() and self.locator.has_new_nodes()
+        place = self.locator.place()
+        backward = place.phase is Phase.BACKWARD
+        starting = backward or (place.phase is Phase.FORWARD and (building or route.way is Way.DRAW))
+        if starting and ledger.step.updaters:
+            with self.observer.observing("step") as site:
+                self.observer.advance(site)
+        site = ledger.site(name, place)
+        if backward:
+            ledger.step.backward = True
+            node = _torch.current_node()
+            if node is not None and (what := routes.OTHER_PATH_NODES.get(node.name())):
+                ledger.unaudited(replace(site, op=node.name()), routes.OTHER_PATH.format(what))
+        elif route.op.written and ledger.step.backward:
+            site = self._as_update(call, site)
+        if place.compiled and not self._compiled:
+            self._compiled = True
+            ledger.unaudited(site, _COMPILED)
+        if name in routes.OTHER_PATH_OPS:
+            ledger.unaudited(site, routes.OTHER_PATH.format(routes.OTHER_PATH_OPS[name]))
+        if (phrase := emulation.describe()) and any(t.is_cpu for t in tensors):
+            self.emulated.add(phrase)
+        return site
+
+    def _as_update(self, call: Call, site: Site) -> Site:
+        """After backward, a write to a parameter is an update, whether or not an optimizer makes it."""
+        if call.op.base == "_amp_update_scale_":
+            with self.observer.observing(site.op):
+                self.observer.scale_updated(call["self"], call["found_inf"])
+        elif site.phase is Phase.FORWARD and not self.locator.thread.modules:
+            targets = [t for t in tensors_in(call.args.get("self")) if _torch.has_memory(t)]
+            if any(self.provenance.memory.entry(t).parameter for t in targets):
+                with self.observer.observing(site.op):
+                    self.observer.updated_by_hand(site)
+                return replace(site, phase=Phase.OPTIMIZER)
+        return site
+
+    def _audit(
+        self, route: Route, call: Call, site: Site, tensors: list[Tensor], args: Any, kwargs: Any
+    ) -> Any:
+        rule, ledger = route.rule, self.ledger
+        drawing = route.way is Way.DRAW
+        audits: list[tuple[Audit, str | None]] = []
+        if not all(map(_torch.has_memory, tensors)):
+            return self._unshadowed(route, call, site, tensors, self._run(route, args, kwargs))
+        if route.op.base == "copy_" and self.delivery(call):
+            return self._run(route, args, kwargs)
+        with ledger.lock, _torch.no_dispatch(), _torch.no_torch_function():
+            for part in rule.split(call) if rule.split else (call,):
+                audit = Audit(part, rule, site, self.escapes, self.exhaustive)
+                audits.append((audit, _failure(audit.prepare, drawing)))
+        generators = _generators(tensors) if route.foreign else None
+
+        returned = self._run(route, args, kwargs)
+
+        if not all(map(_torch.has_memory, tensors_in(returned))):
+            return self._unshadowed(route, call, site, tensors, returned)
+        with ledger.lock, _torch.no_dispatch(), _torch.no_torch_function():
+            random = _RANDOM if generators is not None and generators != _generators(tensors) else None
+            for i, (audit, failure) in enumerate(audits):
+                own = returned[i : i + 1] if rule.split and returned is not None else returned
+                if drawing:
+                    continuous = not audit.exact and route.op.base not in ("bernoulli", "bernoulli_")
+                    failure = failure or (
+                        _DRAWN_FROM if continuous and is_inexact(tensors_in(own)[0]) else None
+                    )
+                else:
+                    failure = failure or random or _failure(audit.finish, own)
+                if (drawing or failure) and (lost := _failure(audit.adopt, own, failure)):
+                    ledger.unaudited(site, lost)
+            ledger.flush_if_due()
+        return returned
+
+    def _run(self, route: Route, args: Any, kwargs: Any) -> Any:
+        if route.autocasts:
+            with _torch.autocast_restored():
+                return route.op.func(*args, **kwargs)
+        return route.op.func(*args, **kwargs)
+
+    def _open(self, route: Route, args: Any, kwargs: Any) -> Any:
+        func = route.op.func
+        tensors = tensors_in([*args, *kwargs.values()])
+        if not all(map(_torch.has_memory, tensors)):
+            call = Call.bind(func, args, kwargs)
+            return self._unshadowed(
+                route, call, self._site(route, call, tensors), tensors, func(*args, **kwargs)
+            )
+        kernel = route.kernel or ("CPU" if tensors[0].is_cpu else "CUDA")
+        _torch.push_mode(self)
+        try:
+            with _torch.lazy_views_restored():
+                return _torch.call_kernel(func, kernel, args, kwargs)
+        finally:
+            _torch.pop_mode()
+
+    def _arrive(self, route: Route, tensor: Tensor) -> Tensor:
+        """A tensor that is new: still without values, or filled from Python."""
+        if self.locator.has_new_nodes():
+            self.locator.place()
+        if not _torch.has_memory(tensor):
+            return tensor
+        if route.way is Way.BLANK:
+            with self.ledger.lock:
+                self.provenance.memory.entry(tensor).blank = tensor.numel() > 0
+        elif tensor.numel() == 1 and not tensor.is_complex() and tensor.is_cpu:
+            with self.observer.observing("torch.tensor") as site:
+                entry, value = self.provenance.memory.entry(tensor), tensor.item()
+                if entry.node is None:
+                    if tensor.is_floating_point() and value in self.escapes.shadows:
+                        true = torch.full_like(tensor, self.escapes.shadows[value], dtype=torch.float64)
+                        memory.store(tensor, entry, true)
+                    self.provenance.wrote(
+                        tensor, entry, site, Role.CONSTANT, (), arguments=(("value", value),)
+                    )
+        return tensor
+
+    def _unshadowed(self, route: Route, call: Call, site: Site, tensors: list[Tensor], returned: Any) -> Any:
+        everything = [*tensors, *tensors_in(returned)]
+        if not any(t.is_meta or _torch.has_own_dispatch(type(t)) for t in everything):
+            with self.observer.observing(site.op):
+                audit = Audit(call, route.rule, site, self.escapes, self.exhaustive)
+                audit.adopt(returned, _NOT_DENSE)
+        return returned
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        returned = func(*args, **kwargs)
+        with self.observer.observing(f"higher_order.{func.name()}") as site:
+            self.ledger.unaudited(site, "the ops inside a higher-order op are not seen")
+            for _, tensor in leaves(returned):
+                if _torch.has_memory(tensor) and (entry := self.provenance.touch(tensor)).node is None:
+                    self.provenance.wrote(tensor, entry, site, Role.ADOPTED, ())
+        return returned
+
+
+def _failure(work: Callable[..., None], *args: Any) -> str | None:
+    """Do a part of an audit, and say why if it could not be done. Nothing here may stop the user's run."""
+    try:
+        work(*args)
+    except Unsupported as error:
+        return str(error)
+    except Exception as error:
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
+            return "there was no memory for its shadow; trace with own_only=True, which keeps none"
+        return f"its fp64 reference failed ({describe(error)})"
+    return None
+
+
+def _generators(tensors: list[Tensor]) -> list[bytes]:
+    devices = {t.device for t in tensors if t.is_cuda}
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state(device) for device in devices)]
+    return [state.numpy().tobytes() for state in states]

@@ -1,0 +1,85 @@
+"""The models of a trace, and the names of their modules and tensors."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from precaudit import _torch
+
+
+@cache
+def _wrapped_child(kind: type) -> str | None:
+    ours = (base for base in kind.__mro__ if base.__module__.startswith("torch."))
+    return next((_torch.WRAPPERS[base.__name__] for base in ours if base.__name__ in _torch.WRAPPERS), None)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return _wrapped_child(type(module)) is not None
+
+
+def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules()`, but a wrapper such as DDP has the name of what it wraps."""
+    yield name, module
+    wrapped = _wrapped_child(type(module))
+    for child_name, child in module.named_children():
+        yield from walk(child, name if child_name == wrapped else join(name, child_name))
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested containers, by path."""
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = zip(getattr(value, "_fields", range(len(value))), value, strict=False)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+    for key, item in items:
+        yield from leaves(item, join(name, str(key)))
+
+
+class Models:
+    """The first model's names have no prefix; a further one's start with its class."""
+
+    def __init__(self) -> None:
+        self.roots: list[tuple[str, nn.Module]] = []
+        self._names: dict[int, tuple[str, nn.Module]] = {}
+
+    def name(self, module: nn.Module) -> str | None:
+        known = self._names.get(id(module))
+        return None if known is None else known[0]
+
+    def add(self, model: nn.Module) -> str:
+        inner = next(module for _, module in walk(model) if not is_wrapper(module))
+        prefix = self.name(inner)
+        if prefix is None:
+            kind = type(inner).__name__
+            taken = sum(name.partition("#")[0] == kind for name, _ in self.roots)
+            prefix = "" if not self.roots else f"{kind}#{taken + 1}" if taken else kind
+            self.roots.append((prefix, model))
+        for name, module in walk(model, prefix):
+            self._names.setdefault(id(module), (name, module))
+        return prefix
+
+    def state(self) -> Iterator[tuple[str, str, Tensor, bool]]:
+        """Each parameter and buffer once: its name, its module's, the tensor, and whether it is a parameter."""
+        seen = set()
+        for prefix, root in self.roots:
+            for owner, module in walk(root, prefix):
+                if is_wrapper(module):
+                    continue
+                for named, trained in ((module.named_parameters, True), (module.named_buffers, False)):
+                    for name, tensor in named(recurse=False):
+                        if id(tensor) not in seen:
+                            seen.add(id(tensor))
+                            yield join(owner, name), owner, tensor, trained

@@ -1,0 +1,119 @@
+"""One trace from start to end: it installs the mode and the hooks, and takes them away again."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from precaudit import _torch
+from precaudit.capture import environment, escapes, memory
+from precaudit.capture.hooks import Hooks
+from precaudit.capture.ledger import Ledger, describe
+from precaudit.capture.mode import Tracer
+from precaudit.capture.models import leaves
+from precaudit.capture.observer import Observer
+from precaudit.capture.provenance import Provenance
+from precaudit.capture.sites import Locator
+from precaudit.errors import UsageError
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import Kind
+
+_starting = threading.Lock()
+_active: "Session | None" = None
+
+
+def active() -> "Session | None":
+    return _active
+
+
+def _rank_and_size() -> tuple[int, int]:
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+class Session:
+    def __init__(self, *, exhaustive: bool, own_only: bool, detailed_steps: int) -> None:
+        self.rank, self.world_size = _rank_and_size()
+        self.ledger = Ledger(self.rank, detailed_steps)
+        self.provenance = Provenance(self.ledger, own_only)
+        self.observer = Observer(self.provenance, Locator())
+        self.escapes = escapes.Escapes(self.provenance)
+        self.mode = Tracer(self.observer, self.escapes, exhaustive)
+        self._installed = ExitStack()
+        self._error: str | None = None
+
+    def start(self, model: nn.Module | None) -> None:
+        global _active
+        with _starting:
+            if _active is not None:
+                raise UsageError(
+                    "a trace is already running, and traces cannot be nested; end that one first"
+                )
+            _active = self
+        with ExitStack() as stack:
+            stack.callback(self._release)
+            torch.clear_autocast_cache()  # its weights were rounded where the shadow could not see
+            if model is not None:
+                with self.observer.observing("start") as site:
+                    self.observer.add_model(model, site)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            Hooks(self.observer, self.mode).install(stack)
+            for name in (*escapes.SHARING, *escapes.COPYING):
+                stack.enter_context(escapes.watch_exit(name, self._leaving))
+            stack.enter_context(self.mode)
+            self._installed = stack.pop_all()
+
+    def stop(self, error: BaseException | None) -> TraceRecord:
+        self._error = describe(error) if error else None
+        with self._installed:
+            with self.observer.observing("end") as site:
+                self.observer.end_step(site)
+            return self.record()
+
+    def _release(self) -> None:
+        global _active
+        self.mode.open, _active = False, None
+        self.provenance.memory.clear()
+
+    def record(self) -> TraceRecord:
+        """Everything so far."""
+        with self.ledger.lock, _torch.unobserved():
+            return TraceRecord(
+                **self.ledger.contents(),
+                environment=environment.describe(),
+                emulated=tuple(sorted(self.mode.emulated)),
+                exhaustive=self.mode.exhaustive,
+                own_only=self.provenance.own_only,
+                rank=self.rank,
+                world_size=self.world_size,
+                error=self._error,
+            )
+
+    def watch(self, name: str, value: Any) -> None:
+        with self.observer.observing("watch") as site:
+            for path, tensor in leaves(value, name):
+                rows = len(tensor) if tensor.dim() and not tensor.is_nested else 0
+                self.observer.observe(Kind.WATCHED, path, tensor, site, self.ledger.step.calls, rows=rows)
+
+    def shadow(self, tensor: Tensor) -> Tensor:
+        if self.provenance.own_only:
+            raise UsageError("a trace with own_only=True keeps no shadows")
+        if not isinstance(tensor, Tensor):
+            raise UsageError(f"shadow takes a tensor, not {type(tensor).__name__}")
+        local = _torch.local_part(tensor)[0]
+        if not _torch.has_memory(local):
+            raise UsageError(
+                "only dense tensors have shadows; this one is sparse, nested, quantized or without data"
+            )
+        site = self.ledger.site("shadow", self.observer.locator.place())
+        with self.ledger.lock, _torch.unobserved():
+            return memory.shadow(local, self.provenance.read(local, site)).clone().detach()
+
+    def _leaving(self, tensor: Tensor, method: str) -> None:
+        if _torch.is_dispatching(self.mode):
+            with self.observer.observing(f"Tensor.{method}") as site:
+                self.escapes.left(tensor, site, shared=method in escapes.SHARING)

@@ -1,0 +1,141 @@
+"""How accurate one run's results are, and which ops add most of its error."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from precaudit.numerics.formats import FORMATS, FP32, Format, get_format
+from precaudit.records.ops import OpRecord
+from precaudit.records.plain import Record
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import RESULTS, Kind
+
+
+class Cause(StrEnum):
+    ORDER = "reduction order"
+    PRECISION = "reduced precision"
+    KERNEL = "the kernel's own rounding"
+    """An op that sums nothing, but is not correctly rounded."""
+    STORAGE = "storing the result"
+    """Rounding to fp32 or fp64, which no order of operations avoids."""
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy(Record):
+    """The relative error of all results of one kind, in the last step that has them."""
+
+    label: str
+    rel: float
+    """Infinite if the real values are not finite where the true ones are."""
+
+    @property
+    def digits(self) -> float:
+        """Correct significant decimal digits."""
+        return math.inf if self.rel == 0 else max(0.0, -math.log10(self.rel))
+
+
+@dataclass(frozen=True, slots=True)
+class Limit(Record):
+    """The cause that holds the largest share of the ops' own squared relative errors."""
+
+    cause: Cause
+    format: str
+    share: float
+
+
+_LABELS = {
+    Kind.OUTPUT: "outputs",
+    Kind.GRADIENT: "gradients",
+    Kind.PARAMETER: "updated parameters",
+    Kind.BUFFER: "buffers",
+}
+
+
+def accuracies(trace: TraceRecord) -> list[Accuracy]:
+    """One entry for each watched name and each other kind of result; without any, the last op's."""
+    latest = defaultdict(list)
+    for seen in trace.observations:
+        value = seen.value
+        if seen.kind in RESULTS and value.shadow is not None and _is_float(value.dtype):
+            group = latest[_LABELS.get(seen.kind, seen.name), seen.kind]
+            if group and group[0].site.step != seen.site.step:
+                group.clear()
+            group.append(seen)
+    found = []
+    for (label, _), group in sorted(latest.items(), key=lambda item: RESULTS.index(item[0][1])):
+        values = [seen.value for seen in group]
+        error = math.hypot(*(float(np.linalg.norm(v.real - v.shadow)) for v in values))  # type: ignore[operator]
+        size = math.hypot(*(float(np.linalg.norm(v.shadow)) for v in values))  # type: ignore[arg-type]
+        broken = any(v.nonfinite[0] > v.nonfinite[1] for v in values)
+        found.append(Accuracy(label, math.inf if broken else error / size if size else float(error > 0)))
+    if not found and trace.ops and (last := trace.ops[-1].total):
+        found.append(Accuracy("the last op's result", last.rel))
+    return found
+
+
+def _is_float(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+def is_noise(op: OpRecord) -> bool:
+    """Whether the true result is zero, as for a bias that feeds BatchNorm, so a relative error means nothing."""
+    if op.nonfinite or (op.bound and op.bound.probable > 1):
+        return False
+    if op.total is not None:
+        return op.total.rel > 4
+    return op.bound is not None and op.own.rel > 64 * op.bound.terms**0.5 * FORMATS[op.effective_format].eps
+
+
+def narrowest(op: OpRecord) -> Format:
+    return min(FORMATS[op.effective_format], get_format(op.dtype), key=lambda fmt: fmt.precision)
+
+
+def shares(op: OpRecord) -> dict[Cause, float]:
+    """The op's own squared error by cause."""
+    narrow = narrowest(op).precision < FP32.precision
+    sums = op.bound is None or op.bound.terms > 64 or "mm" in op.site.op or _reduces(op)
+    return {
+        Cause.PRECISION if narrow else Cause.STORAGE: op.split.reduced_precision**2,
+        Cause.ORDER if sums else Cause.KERNEL: op.split.accumulation**2,
+    }
+
+
+def _reduces(op: OpRecord) -> bool:
+    return any(
+        word in op.site.op for word in ("sum", "mean", "norm", "conv", "softmax", "loss", "dot", "reduce")
+    )
+
+
+def cause(op: OpRecord) -> Cause:
+    found = shares(op)
+    return max(found, key=found.__getitem__)
+
+
+def _comparable(trace: TraceRecord) -> list[OpRecord]:
+    return [op for op in trace.ops if 0 < op.own.rel < math.inf and not is_noise(op)]
+
+
+def limit(trace: TraceRecord) -> Limit | None:
+    totals: dict[tuple[Cause, str], float] = defaultdict(float)
+    for op in _comparable(trace):
+        parts = shares(op)
+        whole = sum(parts.values())
+        for name, part in parts.items():
+            totals[name, narrowest(op).name] += (
+                min(op.own.rel, 1) ** 2 * part / whole if 0 < whole < math.inf else 0
+            )
+    if not any(totals.values()):
+        return None
+    top = max(totals, key=totals.__getitem__)
+    return Limit(*top, totals[top] / sum(totals.values()))
+
+
+def worst_ops(trace: TraceRecord) -> list[OpRecord]:
+    """The record with the largest own error at each place, the largest first."""
+    worst: dict[object, OpRecord] = {}
+    for op in sorted(_comparable(trace), key=lambda op: -op.own.rel):
+        worst.setdefault(op.site.place, op)
+    return list(worst.values())

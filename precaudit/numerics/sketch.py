@@ -1,0 +1,114 @@
+"""Small summaries that see every element of a tensor: linear sketches and hashes.
+
+All are keyed by an element's index in row-major order, never by its place in memory, and none
+synchronises a GPU.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from precaudit.numerics import weights
+
+WIDTH = 1024
+_BUCKETS = 128
+
+
+def blocks(flat: Tensor, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
+    """`flat`, which starts `offset` elements into a whole, as (first row, `[rows, WIDTH]`), zero-padded."""
+    rows_at_once = 256 if flat.is_cpu else 1 << 15  # on the CPU a block stays in the cache between passes
+    row, before = divmod(offset, WIDTH)
+    start, n = 0, flat.numel()
+    while start < n:
+        rows = min(rows_at_once, (n - start) // WIDTH)
+        if before or not rows:
+            part = flat[start : start + WIDTH - before]
+            block = flat.new_zeros(1, WIDTH)
+            block[0, before : before + len(part)] = part
+            start, before = start + len(part), 0
+        else:
+            block = flat[start : start + rows * WIDTH].view(rows, WIDTH)
+            start += rows * WIDTH
+        yield row, block
+        row += len(block)
+
+
+class Sketcher:
+    """Builds a sketch of 256 numbers from blocks. Its norm estimates the tensor's, to about 10%."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._sums = torch.zeros(2, WIDTH, dtype=torch.float64, device=device)
+
+    def term(self, row: int, block: Tensor) -> Tensor:
+        """What an fp64 block that starts at `row` contributes."""
+        return weights.reals(1, row + len(block), 2, block.device)[row:].T @ block
+
+    def add(self, term: Tensor) -> None:
+        self._sums += term
+
+    def result(self) -> Tensor:
+        signed = self._sums * weights.reals(2, WIDTH, 2, self._sums.device).T
+        return signed.view(2, -1, _BUCKETS).sum(1).view(-1).mul_(0.5**0.5)
+
+
+class Hasher:
+    """Builds a 64-bit digest from blocks, out of the wrapping sums of their rows and of their columns."""
+
+    def __init__(self) -> None:
+        self._columns: Tensor | None = None
+        self._rows: list[Tensor] = []
+
+    def add(self, block: Tensor) -> None:
+        if block.storage_offset() * block.element_size() % 8:
+            block = block.clone()
+        words = block.view(torch.int64)
+        self._columns = words.sum(0) if self._columns is None else self._columns.add_(words.sum(0))
+        self._rows.append(words.sum(1))
+
+    def result(self) -> Tensor:
+        if self._columns is None:
+            return torch.zeros((), dtype=torch.int64, device="cpu")
+        sums = torch.cat([self._columns, *self._rows])
+        return (_mix(sums) * weights.integers(3, len(sums), sums.device)).sum()
+
+
+def digest(tensor: Tensor) -> Tensor:
+    """A hash of the tensor's bits."""
+    hasher = Hasher()
+    for _, block in blocks(tensor.contiguous().view(-1)):
+        hasher.add(block)
+    return hasher.result()
+
+
+def bag(block: Tensor) -> Tensor:
+    """A hash of fp64 elements that ignores their order and zeros, and adds up over parts."""
+    return _mix(_mix(block.view(torch.int64)).mul_(0x2545F4914F6CDD1D)).mul_(0x5851F42D4C957F2D).sum()
+
+
+def row_sketches(rows: Tensor, columns: int) -> Tensor:
+    """`columns` projections of each row of an fp64 matrix."""
+    count, length = rows.shape
+    inner = _inner_length(length)
+    if inner < length:
+        rows = (rows.reshape(-1, inner) @ weights.reals(4, inner, 1, rows.device)[:, 0]).view(count, -1)
+    return rows @ weights.reals(5, rows.shape[1], columns, rows.device)
+
+
+def masked(x: Tensor) -> Tensor:
+    """Where `x` is NaN, infinite, or the lowest float that masks are filled with, which would swamp a norm."""
+    size = x.abs()
+    return ~(size < 1.79e308) | ((size > 3.38e38) & (size < 3.41e38))
+
+
+@lru_cache(maxsize=1024)
+def _inner_length(length: int) -> int:
+    """Long rows are projected in two stages, so that their weights stay small."""
+    if length <= 4096:
+        return length
+    return next((d for d in range(4096, 31, -1) if length % d == 0), length)
+
+
+def _mix(words: Tensor) -> Tensor:
+    return words ^ ((words >> 31) & ((1 << 33) - 1))

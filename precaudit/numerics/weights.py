@@ -1,0 +1,41 @@
+"""Fixed pseudo-random weights keyed by index: the same on every device and in every release."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_cache: dict[tuple[int, int, bool, torch.device], Tensor] = {}
+
+
+def integers(stream: int, n: int, device: torch.device) -> Tensor:
+    """`n` odd 64-bit integers."""
+    return _table(stream, n, 1, False, device)[:n, 0]
+
+
+def reals(stream: int, n: int, columns: int, device: torch.device) -> Tensor:
+    """`[n, columns]` weights of random sign and mean square 1, none near zero, so every element counts."""
+    return _table(stream, n, columns, True, device)[:n]
+
+
+def _table(stream: int, n: int, columns: int, real: bool, device: torch.device) -> Tensor:
+    key = stream, columns, real, device
+    table = _cache.get(key)
+    if table is None or len(table) < n:
+        rows = 1 << max(10, (n - 1).bit_length())
+        counters = np.arange(rows, dtype=np.uint64)[:, None] * np.uint64(16)
+        bits = _scramble(counters + np.arange(columns, dtype=np.uint64) + np.uint64(stream << 56))
+        if real:
+            sign = 1.0 - 2.0 * (bits & np.uint64(1))
+            values = sign * (0.5 + (bits >> np.uint64(11)) * 2.0**-53) * (12 / 13) ** 0.5
+        else:
+            values = (bits | np.uint64(1)).view(np.int64)
+        table = _cache[key] = torch.from_numpy(values).to(device)
+    return table
+
+
+def _scramble(z: np.ndarray) -> np.ndarray:
+    """SplitMix64."""
+    z = (z + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

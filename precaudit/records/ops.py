@@ -1,0 +1,177 @@
+"""What a trace keeps about each op."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from precaudit.records.plain import Record
+
+ULP_BINS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0, 1024.0)
+"""Upper edges of the histogram's bins. A last bin holds everything beyond."""
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+@dataclass(frozen=True, slots=True)
+class Site(Record):
+    """Where an op ran. `module` is empty in the model's own `forward` and outside any module."""
+
+    op: str
+    module: str
+    file: str
+    line: int
+    phase: Phase
+    step: int
+    rank: int = 0
+
+    @property
+    def place(self) -> tuple[str, str, str, int, Phase]:
+        """What stays the same from step to step and from rank to rank."""
+        return self.op, self.module, self.file, self.line, self.phase
+
+    def __str__(self) -> str:
+        module = f" in {self.module}" if self.module else ""
+        line = f" at {self.file}:{self.line}" if self.file else ""
+        return f"{self.op}{module} ({self.phase}, step {self.step}){line}"
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorStats(Record):
+    """How far a result is from a reference. Infinite if only one of them is finite somewhere."""
+
+    rel: float
+    """L2 norm of the error over that of the reference."""
+    max_abs: float
+    ulp_median: float
+    ulp_p99: float
+    ulp_max: float
+    """Explodes wherever the reference is near zero, so no judgement should rest on it."""
+    bits: float
+    """Correct significand bits: `-log2(rel)`, held between 0 and the format's precision."""
+    histogram: tuple[int, ...]
+    """Counts of elements by `ULP_BINS`."""
+    measured: int
+    """Elements behind these figures. 0 for a large op that only moves data and so is exact by definition."""
+    sampled: bool = False
+    worst_index: tuple[int, ...] = ()
+    """Where `ulp_max` was found."""
+
+
+@dataclass(frozen=True, slots=True)
+class Split(Record):
+    """L2 norms of four terms that add up to `result - shadow`; from a sample, scaled to the whole tensor."""
+
+    inherited: float | None
+    """Error brought in by the inputs. None without a shadow."""
+    operand_rounding: float
+    output_rounding: float
+    accumulation: float
+
+    @property
+    def reduced_precision(self) -> float:
+        return math.hypot(self.operand_rounding, self.output_rounding)
+
+    @property
+    def reduction_order(self) -> float:
+        return self.accumulation
+
+    def __getitem__(self, term: str) -> float | None:
+        return getattr(self, term)
+
+
+@dataclass(frozen=True, slots=True)
+class Bound(Record):
+    """An op's own error as a multiple of what rounding explains. Above 1 is beyond the bound."""
+
+    terms: int
+    """Roundings behind one element: the `n` of `n u` and `sqrt(n) u`."""
+    worst_case: float
+    """The largest ratio of one element's error to its worst-case bound."""
+    probable: float
+    """The ratio of the error's norm to the probable bound's."""
+    index: tuple[int, ...]
+    """The element that gave `worst_case`."""
+    allowed: float
+    """The worst-case bound of that element."""
+
+
+@dataclass(frozen=True, slots=True)
+class Range(Record):
+    """The extremes of a result that is not finite, over every element. NaN if any element is."""
+
+    low: float
+    high: float
+    true_low: float
+    """The same from the shadow, or from the fp64 reference's sample if there is no shadow."""
+    true_high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Symptoms(Record):
+    """Signs of trouble among the measured elements. Shares run from 0 to 1."""
+
+    flushed: float = 0.0
+    """Share of the non-zero true results that came out as zero."""
+    flushed_energy: float = 0.0
+    """Their share of the true result's squared norm."""
+    update: float = 0.0
+    """For an in-place elementwise op, the norm of the true change."""
+    lost: float = 0.0
+    """Share of the elements that should have changed and did not."""
+    lost_energy: float = 0.0
+    """Their share of the true change's squared norm."""
+    merged: float = 0.0
+    """For a narrowing cast, the share of distinct inputs that it merged with another."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mark(Record):
+    """One fixed projection of the measured elements, to find the same result in another run."""
+
+    sample: int
+    """Identifies which elements were measured. Marks with different ids say nothing about each other."""
+    real: float
+    shadow: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class OpRecord(Record):
+    """One floating-point result of one op."""
+
+    site: Site
+    dtype: str
+    shape: tuple[int, ...]
+    effective_format: str
+    """The operand format that explains the result best, read from the numbers."""
+    own: ErrorStats
+    """Against fp64 on the same inputs."""
+    total: ErrorStats | None
+    """Against the shadow. None with `own_only`."""
+    split: Split
+    output: str
+    """Which of the op's results this is: "out", "grad_weight", "running_var"."""
+    norm: float
+    """L2 norm of the true result."""
+    bound: Bound | None
+    """None if the op has no derived bound."""
+    nonfinite: Range | None
+    symptoms: Symptoms
+    mark: Mark
+    node: int
+    """This result's key in the trace's dataflow graph."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unaudited(Record):
+    """Something that could not be checked, at the first place where it happened."""
+
+    site: Site
+    reason: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.site}: {self.reason}"

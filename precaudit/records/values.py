@@ -1,0 +1,77 @@
+"""The values that a trace keeps so that runs can be compared."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precaudit.records.ops import Site
+from precaudit.records.plain import Record
+
+Array = NDArray[np.float64]
+
+WHOLE = 256
+"""Values with at most this many elements are kept whole; it is also the length of a sketch."""
+
+
+class Kind(StrEnum):
+    START = "start"
+    """A parameter or buffer before the first op."""
+    SOURCE = "source"
+    INPUT = "input"
+    OUTPUT = "output"
+    WATCHED = "watched"
+    GRADIENT = "gradient"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    BOUNDARY = "boundary"
+    """What entered or left a module. Only locates an origin."""
+    BOUNDARY_GRADIENT = "boundary_gradient"
+
+
+RESULTS = (Kind.OUTPUT, Kind.WATCHED, Kind.GRADIENT, Kind.PARAMETER, Kind.BUFFER)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value(Record):
+    """A tensor and its shadow, whole or as linear sketches in which non-finite elements count as zero."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    digest: int | None = None
+    """Of the real bits."""
+    real: Array | None = None
+    shadow: Array | None = None
+    real_rows: Array | None = None
+    """A short sketch of each row. At a boundary, a checksum of some of the row's bits."""
+    shadow_rows: Array | None = None
+    nonfinite: tuple[int, int] = (0, 0)
+    """How many real and how many shadow elements are NaN, infinite or a mask's lowest float."""
+    total: float | None = None
+    """The sum of the real elements."""
+    bag: int | None = None
+    """A hash of the elements in any order. Bags of parts add up, modulo 2^64, to the bag of the whole."""
+    rounded: tuple[tuple[str, int], ...] = ()
+    """Digests of the value rounded to narrower formats, and in its own."""
+    fits: tuple[str, ...] = ()
+    """The formats among those that hold its leading elements exactly."""
+    sharded: bool = False
+    """This rank holds a part; the sketches of all parts add up to the whole's."""
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Observation(Record):
+    kind: Kind
+    name: str
+    site: Site
+    value: Value
+    node: int | None = None
+    """The node that wrote the value."""
+    call: int = 0
+    """Which call of a model in this step it belongs to, from 0."""

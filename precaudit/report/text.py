@@ -1,0 +1,64 @@
+"""Wording and terminal output that the reports share. Users' text is never read as markup."""
+
+import io
+import math
+import os
+import re
+from collections.abc import Iterable
+
+from rich.console import Console, RenderableType
+
+from precaudit.records.ops import Site
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def safe(text: str) -> str:
+    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float | None) -> str:
+    """A relative error or a gap."""
+    if value is None:
+        return "-"
+    return f"{value:.1e}" if value and math.isfinite(value) else f"{value:g}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def line(site: Site) -> str:
+    """`model.py:12`."""
+    return safe(f"{os.path.basename(site.file)}:{site.line}") if site.file else "-"
+
+
+def place(site: Site) -> str:
+    """`aten.addmm in fc1 (backward), model.py:12`."""
+    module = f" in {site.module}" if site.module else ""
+    when = f"{site.phase}, step {site.step}" if site.step else site.phase
+    return safe(f"{site.op}{module} ({when})") + (f", {line(site)}" if site.file else "")
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    """Print to the terminal, or to the notebook."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    for part in parts:
+        console.print(part)
+
+
+def as_text(parts: Iterable[RenderableType], width: int = 110) -> str:
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer,
+        width=width,
+        color_system=None,
+        force_jupyter=False,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+    for part in parts:
+        console.print(part)
+    return "\n".join(row.rstrip() for row in buffer.getvalue().splitlines()).rstrip()

@@ -1,0 +1,111 @@
+"""What a report says about one run, in plain sentences that every output format shares."""
+
+import math
+
+from precaudit.diagnose import accuracy
+from precaudit.diagnose.accuracy import Accuracy, Cause
+from precaudit.records.trace import TraceRecord
+from precaudit.report import text
+
+LEGEND = (
+    "Own error is what the op itself adds, relative to its result. ULPs (median) count steps between neighbouring "
+    "numbers of the result's format: 0.5 or less is the best possible, and a few are normal for a long sum."
+)
+
+_LIMITS = {
+    Cause.PRECISION: "rounding to {format} (reduced precision)",
+    Cause.ORDER: "the order in which sums are taken (reduction order), in {format}",
+    Cause.KERNEL: "rounding inside {format} kernels",
+    Cause.STORAGE: "ordinary {format} rounding",
+}
+_WATCHED_SHOWN = 5
+
+
+def _digits(found: Accuracy) -> str:
+    digits = math.floor(found.digits) if found.rel else 0
+    return (
+        "exact"
+        if not found.rel
+        else f"accurate to {text.count(digits, 'digit')}"
+        if digits
+        else "not accurate to one digit"
+    )
+
+
+def headline(trace: TraceRecord) -> str:
+    """How accurate the results are, and what limits them."""
+    if not trace.ops:
+        return "Nothing was checked: no floating-point op was audited inside the block."
+    results, limit = accuracy.accuracies(trace), accuracy.limit(trace)
+    if trace.own_only:
+        worst = accuracy.worst_ops(trace)
+        largest = (
+            f"the least accurate op is off by {text.number(worst[0].own.rel)}" if worst else "no op rounded"
+        )
+        opening = f"The results' accuracy was not measured (own_only); {largest}"
+    elif broken := [found.label for found in results if found.rel == math.inf]:
+        return f"Some results are NaN or infinite where the true values are finite: {text.safe(', '.join(broken))}."
+    elif all(op.dtype in ("float64", "complex128") for op in trace.ops):
+        return "This run is in fp64, the format of the reference, so its rounding error cannot be measured."
+    else:
+        least = max(results, key=lambda found: found.rel)
+        which = f" at worst ({text.safe(least.label)})" if len(results) > 1 and least.rel else ""
+        checked = ", as far as they were checked," if trace.unaudited else ""
+        opening = f"The results{checked} are {_digits(least)}{which}"
+    if limit is None:
+        return f"{opening}."
+    return f"{opening}; the ops' error comes mainly from {_LIMITS[limit.cause].format(format=limit.format)}."
+
+
+def results(trace: TraceRecord) -> str | None:
+    found = accuracy.accuracies(trace)
+    shown = sorted(found, key=lambda a: -a.rel)[:_WATCHED_SHOWN] if len(found) > _WATCHED_SHOWN else found
+    listed = ", ".join(f"{text.safe(a.label)} {text.number(a.rel)}" for a in shown)
+    more = f", and {len(found) - len(shown)} smaller" if len(found) > len(shown) else ""
+    return f"Relative error against fp64: {listed}{more}." if found else None
+
+
+def coverage(trace: TraceRecord) -> list[str]:
+    """What was measured how, and every limit on it other than the `unaudited` list."""
+    total, sampled = sum(step.ops for step in trace.steps), sum(op.own.sampled for op in trace.ops)
+    said = [f"Audited {text.count(total, 'op result')} in {text.count(len(trace.steps), 'step')}"]
+    said[0] += (
+        f"; {sampled:,} large ones from a sample (exhaustive=True measures every element)."
+        if sampled
+        else "."
+    )
+    if noise := sum(map(accuracy.is_noise, trace.ops)):
+        said.append(
+            f"Not ranked: {text.count(noise, 'result')} whose true value is lost in rounding noise or is zero."
+        )
+    if summarised := [i for i, step in enumerate(trace.steps) if step.summarised]:
+        said.append(
+            f"Steps {summarised[0]} to {summarised[-1]} are summarised: they were audited, but only the worst op "
+            "at each place and the last results are kept."
+        )
+    if trace.emulated:
+        said.append(f"Emulated on the CPU, not run on a GPU: {', '.join(trace.emulated)}.")
+    if trace.error:
+        said.append(f"The block ended early with {text.safe(trace.error)}")
+    return said
+
+
+def next_step(trace: TraceRecord) -> str | None:
+    if not trace.ops:
+        return "Next: run the model inside the `with` block."
+    if trace.own_only:
+        return "Next: trace without own_only=True, on a smaller batch if need be, to measure the results."
+    rel, limit = max(found.rel for found in accuracy.accuracies(trace)), accuracy.limit(trace)
+    if rel == math.inf:
+        first = next((op for op in trace.ops if op.nonfinite and op.own.rel == math.inf), None)
+        return (
+            f"Next: look at {text.place(first.site)}, the first op to lose a finite value." if first else None
+        )
+    if not rel:
+        return None
+    compare = "If another run differs, precaudit.compare(a, b) tells rounding from a bug."
+    if limit and limit.cause is Cause.PRECISION:
+        return f"Next: if that is too coarse, precaudit.advise finds the modules to keep out of {limit.format}. {compare}"
+    return (
+        f"Next: expect gaps of about {text.number(rel)} between runs that only round differently. {compare}"
+    )

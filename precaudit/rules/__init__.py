@@ -1,0 +1,32 @@
+"""One file for each family of ops: its fp64 reference, its samples and its error scale."""
+
+from functools import cache
+
+from precaudit.rules import (  # noqa: F401  (importing a family registers its rules)
+    attention,
+    batch_norm,
+    convolution,
+    elementwise,
+    matmul,
+    movement,
+    normalization,
+    optimizers,
+    random,
+    reductions,
+    rnn,
+    scatter,
+    softmax,
+    sync_batch_norm,
+)
+from precaudit.rules.call import Signature
+from precaudit.rules.registry import Rule, on_register, registered
+
+REPLAY = Rule()
+
+
+@cache
+def rule_for(op: Signature) -> Rule:
+    return registered(op) or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
+
+
+on_register(rule_for.cache_clear)

@@ -1,0 +1,128 @@
+"""One call of an op, with its arguments by name."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precaudit import _torch
+
+
+class Signature:
+    """What an op's schema says."""
+
+    def __init__(self, func: _torch.OpOverload) -> None:
+        schema = _torch.schema(func)
+        self.func = func
+        self.namespace, self.base = schema.name.split("::")
+        self.name = f"{self.namespace}.{self.base}"
+        self.names = tuple(a.name for a in schema.arguments)
+        self.positional = tuple(a.name for a in schema.arguments if not a.kwarg_only)
+        self.defaults = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
+        self.dtypes = tuple(a.name for a in schema.arguments if "ScalarType" in str(a.real_type))
+        self.tensors = tuple(a.name for a in schema.arguments if "Tensor" in str(a.type))
+        written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        self.written = tuple(a.name for a in written)
+        self.outs = tuple(a.name for a in written if a.is_out)
+        aliased = [r.alias_info for r in schema.returns if r.alias_info]
+        returned = {name for alias in aliased for name in alias.before_set}
+        self.unreturned = tuple(a.name for a in written if not returned & set(a.alias_info.before_set))
+        self.is_view = any(not alias.is_write for alias in aliased) or torch.Tag.inplace_view in func.tags
+        self.returns = tuple(r.name or ("out" if i == 0 else f"out{i}") for i, r in enumerate(schema.returns))
+        self.is_pointwise = torch.Tag.pointwise in func.tags
+
+
+signature: Callable[[_torch.OpOverload], Signature] = cache(Signature)
+
+
+class Call:
+    """An op and its arguments. `call["dim"]` is an argument, or its default."""
+
+    __slots__ = ("args", "op", "read")
+
+    def __init__(self, op: Signature, args: dict[str, Any], read: Callable[[Tensor], Tensor] | None = None):
+        self.op = op
+        self.args = args
+        self.read = read
+        """How a kernel that multiplies in a narrower format rounds its operands, when that is being tried."""
+
+    @classmethod
+    def bind(cls, func: _torch.OpOverload, args: Any, kwargs: dict[str, Any] | None = None) -> "Call":
+        op = signature(func)
+        named = dict(zip(op.positional, args, strict=False))
+        if kwargs:
+            named.update(kwargs)
+        return cls(op, named)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name] if name in self.args else self.op.defaults[name]
+
+    def get(self, *names: str, default: Any = None) -> Any:
+        """The first of `names` that this op has. Sibling kernels name the same argument differently."""
+        for name in names:
+            if name in self.op.names:
+                return self[name]
+        return default
+
+    def replace(self, /, **changes: Any) -> "Call":
+        return Call(self.op, {**self.args, **changes}, self.read)
+
+    def map(self, convert: Callable[[Tensor], Any]) -> "Call":
+        """The same call with every tensor converted."""
+        args = dict(self.args)
+        for name in self.op.tensors:
+            if name in args:
+                args[name] = map_tensors(convert, args[name])
+        return Call(self.op, args, self.read)
+
+    def results(
+        self, returned: Any, names: Sequence[str | None], changed: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """By name, the tensors that this call returned, and those among its arguments that it `changed`."""
+        if isinstance(returned, Tensor) and not changed:
+            return {names[0] or "_0": returned}
+        values = returned if len(self.op.returns) > 1 and returned is not None else (returned,)
+        pairs = [(name or f"_{i}", value) for i, (name, value) in enumerate(zip(names, values, strict=False))]
+        found = {}
+        for name, value in (*pairs, *((name, self.args.get(name)) for name in changed)):
+            items = tensors_in(value)
+            found.update(
+                {name: items[0]} if len(items) == 1 else {f"{name}[{i}]": t for i, t in enumerate(items)}
+            )
+        return found
+
+    def tensors(self) -> Iterator[Tensor]:
+        for name in self.op.tensors:
+            yield from tensors_in(self.args.get(name))
+
+    def run(self) -> Any:
+        return self.op.func(**self.args)
+
+
+def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, (list, tuple)):
+        return [map_tensors(convert, item) for item in value]
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether arithmetic on this tensor rounds."""
+    dtype = tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a shadow."""
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype

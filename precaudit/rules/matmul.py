@@ -1,0 +1,94 @@
+"""Matrix products."""
+
+from typing import Any
+
+import torch
+
+from precaudit.rules.call import Call
+from precaudit.rules.registry import Results, Rule, Scale, absolute, register
+from precaudit.rules.sampling import ALL, SAMPLE, WORK, Grid, Piece, broadcast_cut, length, share_out, spread
+
+_OPERANDS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "mv": ("self", "vec"),
+    "dot": ("self", "tensor"),
+    "vdot": ("self", "other"),
+    "addmm": ("mat1", "mat2"),
+    "_addmm_activation": ("mat1", "mat2"),
+    "addmv": ("mat", "vec"),
+    "baddbmm": ("batch1", "batch2"),
+    "addbmm": ("batch1", "batch2"),
+}
+
+
+def _reference(call: Call) -> Any:
+    if "out_dtype" not in call.op.names:
+        return call.run()
+    args = {name: value for name, value in call.args.items() if name not in ("out_dtype", "out")}
+    return getattr(torch.ops.aten, call.op.base).default(**args)
+
+
+def _sample(call: Call) -> list[Piece] | None:
+    base = call.op.base.removesuffix("_")
+    left, right = _OPERANDS[base]
+    a, b = call[left], call[right]
+    if a.dim() == 1:
+        return None
+    side = max(16, 4 * WORK // max(1, a.shape[-1]))
+    if b.dim() == 1:
+        out = [spread(len(a), min(SAMPLE, 4 * side))]
+        cuts = {left: Grid(tuple(out))}
+    else:
+        batch = [ALL if base == "addbmm" else spread(len(a), 8)] if a.dim() == 3 else []
+        copies = length(len(a), batch[0]) if batch else 1
+        rows, columns = share_out([a.shape[-2], b.shape[-1]], max(64, min(SAMPLE, side * side) // copies))
+        cuts = {left: Grid((*batch, rows)), right: Grid((*batch, ALL, columns))}
+        out = [rows, columns] if base == "addbmm" else [*batch, rows, columns]
+    if left != "self":
+        cuts["self"] = broadcast_cut(call["self"], out)
+    return [Piece(cuts, {"*": Grid(tuple(out))})]
+
+
+def _scale(call: Call, results: Results) -> dict[str, Scale]:
+    base = call.op.base.removesuffix("_")
+    left, _ = _OPERANDS[base]
+    a = call[left]
+    terms = a.shape[-1] * (len(a) if base == "addbmm" else 1)
+    # A 16-bit product may be rounded before the bias is added, and cuBLAS rounds the parts of a split sum.
+    staged = len(a) + 1 if base == "addbmm" else int(left != "self" or not a.is_cpu)
+    return dict.fromkeys(results, Scale(terms + 2 * (left != "self"), _reference(absolute(call)), staged))
+
+
+def _grouped(call: Call) -> torch.Tensor:
+    """One product for each group; `offs` ends the groups along the dimension that a 2-D operand shares."""
+    a, b = call["self"], call["mat2"]
+    if call["offs"] is None:
+        return a @ b
+    ends = call["offs"].tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    if a.dim() == b.dim():
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    out = a.new_zeros(a.shape[-2], b.shape[-1])
+    for i, group in enumerate(groups):
+        if a.dim() == 2:
+            out[group] = a[group] @ b[i]
+        else:
+            out[:, group] = a[i] @ b[:, group]
+    return out
+
+
+def _scaled(call: Call) -> torch.Tensor:
+    """An fp8 product with one scale for each tensor, or for each row and column."""
+    out = (call["self"] * call["scale_a"]) @ (call["mat2"] * call["scale_b"])
+    return out if call["bias"] is None else out + call["bias"]
+
+
+for _name, _operands in _OPERANDS.items():
+    _linear = _name != "_addmm_activation"
+    register(
+        [_name, f"{_name}_"],
+        Rule(reference=_reference, sample=_sample, scale=_scale if _linear else None, operands=_operands),
+    )
+register("_grouped_mm", Rule(reference=_grouped, operands=("self", "mat2"), sets_shape=("offs",)))
+register("_scaled_mm", Rule(reference=_scaled, operands=("self", "mat2")))

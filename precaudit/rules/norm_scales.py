@@ -1,0 +1,55 @@
+"""The error scales that all normalisations share. Tensors arrive shaped to broadcast against the input."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from precaudit.rules.registry import Scale
+
+_FIXED_TERMS = 8
+"""Roundings outside the sums: the division, the root, the scaling and the shift."""
+
+
+def _conditioned(x: Tensor, mean: Tensor | float, rstd: Tensor) -> Tensor:
+    """A bound on `|x - mean| * rstd` that also covers kernels which multiply out before they subtract."""
+    return (x.abs() + abs(mean)) * rstd
+
+
+def forward(
+    x: Tensor, mean: Tensor | float, rstd: Tensor, weight: Tensor | None, bias: Tensor | None, terms: int
+) -> Scale:
+    """A variance's relative error grows with `|mean| / std`, and reaches the output times `|x - mean| / std`."""
+    magnitude = ((x - mean).mul_(rstd).abs_() + 1).mul_(1 + abs(mean) * rstd)
+    if weight is not None:
+        magnitude.mul_(weight.abs())
+    if bias is not None:
+        magnitude.add_(bias.abs())
+    return Scale(terms + _FIXED_TERMS, magnitude, staged=4)
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor | float,
+    rstd: Tensor,
+    weight: Tensor | None,
+    over: Sequence[int],
+    shared: Sequence[int],
+) -> dict[str, Scale]:
+    """`over` are the dimensions of the statistics, and `shared` those that one weight serves."""
+    size, spread = grad.abs(), _conditioned(x, mean, rstd)
+    weighted = size if weight is None else size * weight.abs()
+    if over:
+        along_x = (weighted * spread).mean(list(over), keepdim=True)
+        weighted = (weighted + weighted.mean(list(over), keepdim=True)).addcmul_(spread, along_x)
+    n, m = (math.prod(x.shape[dim] for dim in dims) + _FIXED_TERMS for dims in (over, shared))
+    return {
+        "grad_input": Scale(n, weighted * rstd, staged=4),
+        "grad_weight": Scale(m, _sum(size * spread, shared), staged=4),
+        "grad_bias": Scale(m, _sum(size, shared), staged=1),
+    }
+
+
+def _sum(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.sum(list(dims)) if dims else x

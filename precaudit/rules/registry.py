@@ -1,0 +1,138 @@
+"""What precaudit knows about each op, and how users add to it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.errors import UsageError
+from precaudit.rules.call import Call, Signature
+from precaudit.rules.sampling import Piece
+
+Results = Mapping[str, Tensor]
+
+
+class Unsupported(Exception):
+    """Raised by a rule that cannot handle a call. The message goes to `unaudited`."""
+
+
+class Scale(NamedTuple):
+    """What rounding can do to one result."""
+
+    terms: int
+    """Roundings behind one element."""
+    magnitude: Tensor | None = None
+    """`sum(|terms|)` of each element, up to its sign and broadcasting. None if it is the result itself."""
+    staged: int = 0
+    """How many intermediates of that magnitude a kernel may round to the result's format."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Every part is optional: an op without a rule is replayed whole on fp64 arguments."""
+
+    reference: Callable[[Call], Any] = Call.run
+    """The op in fp64. It returns what the op does; trailing opaque results may be left out or None."""
+    sample: Callable[[Call], list[Piece] | None] | None = None
+    scale: Callable[[Call, Results], Mapping[str, Scale]] | None = None
+    outputs: tuple[str | None, ...] | None = None
+    """Names of the returned values. None marks a saved mean or the like: `_1` by position, with no record."""
+    resolve: Callable[[Call], Call] | None = None
+    """Rewrites the real call first: defaults that depend on its dtype, flags that fp64 does not take."""
+    drawn: Callable[[Any], dict[str, Tensor]] | None = None
+    """Takes from the real result the random draws that the reference needs as extra arguments."""
+    split: Callable[[Call], list[Call]] | None = None
+    """Splits an op over lists of tensors into one call for each position."""
+    writes: Callable[[Call], tuple[str, ...]] | None = None
+    """Arguments that the op changes although its schema does not say so."""
+    overwrites: tuple[str, ...] = ()
+    """Arguments whose values are not read."""
+    follows: tuple[str, ...] = ()
+    """Results that are bookkeeping or random draws: their shadows are the real values."""
+    operands: tuple[str, ...] = ()
+    """Arguments that hardware may read in a narrower format, such as TF32."""
+    divisor: Callable[[Call, Any], float | Tensor | None] | None = None
+    moves: bool = False
+    """It only moves data, and rounds only if the dtypes differ."""
+    elementwise: bool = False
+    sparse: bool = False
+    """Most of the result is zero, so a thinned sample would miss what matters."""
+    sets_shape: tuple[str, ...] = ()
+    """Arguments whose decisions set the result's shape, so the shadow has to follow the real ones."""
+
+    def undeclared(self, call: Call) -> tuple[str, ...]:
+        return tuple(n for n in self.writes(call) if n not in call.op.written) if self.writes else ()
+
+    def written(self, call: Call) -> tuple[str, ...]:
+        return call.op.written + self.undeclared(call)
+
+    def results(self, call: Call, returned: Any) -> dict[str, Tensor]:
+        return call.results(
+            returned, self.outputs or call.op.returns, call.op.unreturned + self.undeclared(call)
+        )
+
+
+_rules: dict[str, Rule] = {}
+_listeners: list[Callable[[], None]] = []
+
+
+def register(names: str | Iterable[str], rule: Rule) -> None:
+    """Register a rule for every overload of the named ops; a bare name is in `aten`."""
+    for name in names.split() if isinstance(names, str) else names:
+        name = name if "." in name else f"aten.{name}"
+        if name in _rules:
+            raise UsageError(f"{name} already has a rule")
+        _rules[name] = rule
+    for forget in _listeners:
+        forget()
+
+
+def registered(op: Signature) -> Rule | None:
+    return _rules.get(str(op.func)) or _rules.get(op.name)
+
+
+def on_register(forget: Callable[[], None]) -> None:
+    """Have a cache of rules cleared whenever one is added."""
+    _listeners.append(forget)
+
+
+Reference = TypeVar("Reference", bound=Callable[..., Any])
+
+
+def register_rule(
+    op: Any, *, scale: Callable[..., tuple[int, Tensor]] | None = None
+) -> Callable[[Reference], Reference]:
+    """Decorator: use the function as the fp64 reference of `op`, a `torch.ops` op or a `custom_op`.
+
+    The function takes the op's arguments, with floating-point tensors in fp64, and returns and changes
+    what the op does. `scale` takes the same arguments and returns the number of terms behind an element
+    of the first result and the sum of their absolute values; with it the op is held to an error bound.
+    """
+    target = _torch.custom_op_overload(op)
+    if not isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        raise UsageError(f"register_rule needs an op such as torch.ops.mylib.my_op, not {op!r}")
+
+    def scales(call: Call, results: Results) -> dict[str, Scale]:
+        assert scale is not None
+        terms, magnitude = _apply(scale, call)
+        return {next(iter(results)): Scale(terms, magnitude, staged=1)}
+
+    def decorate(reference: Reference) -> Reference:
+        rule = Rule(reference=lambda call: _apply(reference, call), scale=scales if scale else None)
+        register([str(target)], rule)
+        return reference
+
+    return decorate
+
+
+def _apply(function: Callable[..., Any], call: Call) -> Any:
+    keywords: Sequence[str] = call.op.names[len(call.op.positional) :]
+    return function(*(call[name] for name in call.op.positional), **{name: call[name] for name in keywords})
+
+
+def absolute(call: Call) -> Call:
+    """The call on absolute values. For an op that is linear in its operands this gives `sum(|terms|)`."""
+    scalars = {name: abs(call[name]) for name in ("alpha", "beta") if name in call.args}
+    return call.map(lambda t: t.abs() if t.is_floating_point() else t.clone()).replace(**scalars)

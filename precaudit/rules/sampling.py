@@ -1,0 +1,148 @@
+"""Fixed samples of large ops: a smaller call of the same op that computes part of its result."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SAMPLE = 2048
+"""Elements to aim for in a sample."""
+SMALL = 4096
+"""Results up to this size, from inputs up to this size, are always measured whole."""
+WORK = 1 << 16
+"""Input elements to aim for behind a sample, where each output reads many."""
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """A slice of each leading dimension."""
+
+    slices: tuple[slice, ...] = ()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor[self.slices] if self.slices else tensor
+
+    def locate(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
+        """The index in the whole of the element at `position` in the flattened sample."""
+        index = []
+        for dim in reversed(range(len(shape))):
+            chosen = range(shape[dim])[self.slices[dim] if dim < len(self.slices) else ALL]
+            position, i = divmod(position, len(chosen))
+            index.append(chosen[i])
+        return tuple(reversed(index))
+
+    def key(self) -> tuple[Any, ...]:
+        return tuple((s.start or 0, s.stop or 0, s.step or 1) for s in self.slices)
+
+
+@dataclass(frozen=True, slots=True)
+class Comb:
+    """Every `step`-th element, in the memory order of a tensor with these strides and no gaps."""
+
+    step: int
+    strides: tuple[int, ...]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        count = (tensor.numel() - 1) // self.step + 1
+        if tensor.stride() == self.strides:
+            return tensor.as_strided((count,), (self.step,))
+        return tensor[self.locate(torch.arange(count, device=tensor.device), tensor.shape)]
+
+    def locate(self, position: Any, shape: Sequence[int]) -> tuple[Any, ...]:
+        offset = position * self.step
+        return tuple(
+            offset // max(stride, 1) % size for size, stride in zip(shape, self.strides, strict=True)
+        )
+
+    def key(self) -> tuple[Any, ...]:
+        return self.step, self.strides
+
+
+Selector = Grid | Comb
+WHOLE = Grid()
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A smaller call: `cuts` select from the tensor arguments and `changes` replace arguments."""
+
+    cuts: Mapping[str, Selector] = field(default_factory=dict)
+    outputs: Mapping[str, Selector] | None = None
+    """The part of each named result that it computes. None for all of every result."""
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    trim: Grid = WHOLE
+    """The part of the smaller call's own result that is valid."""
+
+
+@lru_cache(maxsize=4096)
+def stride_for(size: int, count: int) -> int:
+    """A step that picks about `count` of `size` elements and does not fall in with heads or columns."""
+    step = max(1, round(size / max(count, 1)))
+    while step > 2 and math.gcd(step, size) > 1:
+        step += 1
+    return step
+
+
+def spread(size: int, count: float) -> slice:
+    """About `count` evenly spaced indices."""
+    step = stride_for(size, int(count))
+    return ALL if step == 1 else slice((size - 1) % step // 2 if step < size else size // 2, None, step)
+
+
+def length(size: int, chosen: slice) -> int:
+    return len(range(size)[chosen])
+
+
+def share_out(sizes: Sequence[int], count: float) -> list[slice]:
+    """A slice of each dimension, which together pick about `count` elements."""
+    slices = [ALL] * len(sizes)
+    for done, dim in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        slices[dim] = spread(sizes[dim], round(max(count, 1) ** (1 / (len(sizes) - done))))
+        count /= max(1, length(sizes[dim], slices[dim]))
+    return slices
+
+
+def along(slices: Mapping[int, slice]) -> Grid:
+    """A grid that cuts the given non-negative dimensions."""
+    return Grid(tuple(slices.get(dim, ALL) for dim in range(max(slices, default=-1) + 1)))
+
+
+def lanes(shape: Sequence[int], reduced: Iterable[int], fewest: int, work: int = WORK) -> dict[int, slice]:
+    """Slices of the dimensions that are not `reduced`: at least `fewest` lanes, more while they are cheap."""
+    reduced = {dim % len(shape) for dim in reduced}
+    kept = [dim for dim in range(len(shape)) if dim not in reduced]
+    count = min(SAMPLE, max(fewest, work // max(1, math.prod(shape[dim] for dim in reduced))))
+    return dict(zip(kept, share_out([shape[dim] for dim in kept], count), strict=True))
+
+
+def broadcast_cut(tensor: Tensor, slices: Sequence[slice]) -> Grid:
+    """The cut of an operand that is broadcast to a result which is cut by `slices`."""
+    own = slices[len(slices) - tensor.dim() :]
+    return Grid(tuple(ALL if size == 1 else s for size, s in zip(tensor.shape, own, strict=True)))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor covers a stretch of memory without gaps or overlaps."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def sample_of(tensor: Tensor) -> Selector:
+    """A sample of one tensor."""
+    if tensor.numel() <= SMALL:
+        return WHOLE
+    if is_dense(tensor):
+        return Comb(stride_for(tensor.numel(), SAMPLE), tensor.stride())
+    return Grid(tuple(share_out(tensor.shape, SAMPLE)))
