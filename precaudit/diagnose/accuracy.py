@@ -96,6 +96,9 @@ def narrowest(op: OpRecord) -> Format:
 def shares(op: OpRecord) -> dict[Cause, float]:
     """The op's own squared error by cause."""
     narrow = narrowest(op).precision < FP32.precision
+    if narrow and op.split.accumulation > op.split.reduced_precision / 2:
+        # No order of fp32 additions moves a 16-bit result this far: the kernel rounded its intermediates.
+        return {Cause.PRECISION: op.split.reduced_precision**2 + op.split.accumulation**2}
     sums = op.bound is None or op.bound.terms > 64 or "mm" in op.site.op or _reduces(op)
     return {
         Cause.PRECISION if narrow else Cause.STORAGE: op.split.reduced_precision**2,

@@ -29,6 +29,11 @@ def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
+def op_name(op: str) -> str:
+    """Shorter, for a narrow column."""
+    return safe(op.removeprefix("aten.").removeprefix("_scaled_dot_product_").replace("_for_cpu", ""))
+
+
 def line(site: Site) -> str:
     """`model.py:12`."""
     return safe(f"{os.path.basename(site.file)}:{site.line}") if site.file else "-"

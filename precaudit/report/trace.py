@@ -1,5 +1,6 @@
 """One run in the terminal, on one screen."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -12,7 +13,7 @@ from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text, trace_wording
 
-_OPS_SHOWN = 6
+_OPS_SHOWN = 5
 _UNAUDITED_SHOWN = 4
 
 
@@ -21,11 +22,10 @@ def render_trace(trace: TraceRecord) -> Iterator[RenderableType]:
     if results := trace_wording.results(trace):
         yield Text(results)
     if worst := accuracy.worst_ops(trace):
-        yield Text(
-            f"\nOps that add most error ({min(len(worst), _OPS_SHOWN)} of {len(worst):,} places)",
-            style="bold",
-        )
-        yield _table(worst[:_OPS_SHOWN])
+        lines = _by_line(worst)
+        shown = f"{min(len(lines), _OPS_SHOWN)} of {len(lines):,}"
+        yield Text(f"\nOps that add most error ({shown})", style="bold")
+        yield _table(lines[:_OPS_SHOWN])
         yield Text(trace_wording.LEGEND, style="dim")
     yield Text()
     yield from _unchecked(trace)
@@ -34,24 +34,28 @@ def render_trace(trace: TraceRecord) -> Iterator[RenderableType]:
         yield Text(following)
 
 
-def _table(ops: list[OpRecord]) -> Table:
-    wrapping = [Column(name, overflow="fold") for name in ("op", "module", "line")]
+def _by_line(worst: list[OpRecord]) -> list[list[OpRecord]]:
+    """Repeated layers run the same line, and would otherwise fill the table."""
+    lines = defaultdict(list)
+    for op in worst:
+        lines[op.site.op, op.site.file, op.site.line, op.site.phase].append(op)
+    return list(lines.values())
+
+
+def _table(lines: list[list[OpRecord]]) -> Table:
     figures = [Column(name, justify="right", no_wrap=True) for name in ("own error", "ULPs")]
-    table = Table(*wrapping, *figures, "cause", box=None, pad_edge=False, header_style="underline")
-    for op in ops:
-        name = op.site.op.removeprefix("aten.")
-        phase = "" if op.site.phase == "forward" or op.site.phase in name else f" ({op.site.phase})"
+    where = Column("op and cause; module and line", overflow="fold")
+    table = Table(*figures, where, box=None, pad_edge=False, header_style="underline")
+    for op, *others in lines:
+        site, median = op.site, op.own.ulp_median
+        name = text.op_name(site.op)
+        phase = "" if site.phase == "forward" or site.phase in name else f" ({site.phase})"
         cause = accuracy.cause(op)
         narrow = f" ({accuracy.narrowest(op).name})" if cause is accuracy.Cause.PRECISION else ""
-        cells = (
-            text.safe(name + phase),
-            text.safe(op.site.module) or "-",
-            text.line(op.site),
-            text.number(op.own.rel),
-            f"{op.own.ulp_median:.2g}" if op.own.ulp_median < 10 else f"{op.own.ulp_median:,.0f}",
-            f"{cause}{narrow}",
-        )
-        table.add_row(*map(Text, cells))
+        module = text.safe(site.module) + (f" (+{len(others)})" if others else "")
+        place = ", ".join(filter(None, (module.strip(), text.line(site))))
+        what = Text.assemble(f"{name}{phase}: {cause}{narrow}\n", (place, "dim"))
+        table.add_row(text.number(op.own.rel), f"{median:.2g}" if median < 10 else f"{median:,.0f}", what)
     return table
 
 
