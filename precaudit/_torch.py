@@ -113,7 +113,7 @@ def storage_id(tensor: Tensor) -> int:
 
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether this is one of autograd's zeros, which have no memory."""
-    return tensor._is_zerotensor()  # type: ignore[attr-defined]
+    return tensor._is_zerotensor()
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -214,7 +214,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
 def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:

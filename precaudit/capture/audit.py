@@ -19,17 +19,32 @@ from precaudit.rules.registry import Rule, Unsupported
 from precaudit.rules.sampling import SMALL, WHOLE
 
 _NOT_MATHEMATICS = frozenset(
-    """size shape sizes input_sizes input_size output_size bias_sizes normalized_shape split_sizes N C HxW layout
-    device pin_memory non_blocking memory_format generator half_to_float output_mask grad_input_mask max_q max_k
-    batch_sizes compute_log_sumexp return_debug_mask sparse_grad unsafe benchmark deterministic cudnn_enabled
-    allow_tf32 num_weights""".split()  # noqa: SIM905
+    """size shape sizes input_sizes input_size output_size bias_sizes normalized_shape split_sizes N C HxW
+    layout device pin_memory non_blocking memory_format generator half_to_float output_mask grad_input_mask
+    max_q max_k batch_sizes compute_log_sumexp return_debug_mask sparse_grad unsafe benchmark deterministic
+    cudnn_enabled allow_tf32 num_weights""".split()  # noqa: SIM905
 )
 
 
 class Audit:
     """Made before the real op runs, and finished with what it returned."""
 
-    __slots__ = "call cuts entries escapes exact exhaustive forced inputs provenance rule site was wide written".split()  # noqa: SIM905
+    __slots__ = (
+        "call",
+        "cuts",
+        "entries",
+        "escapes",
+        "exact",
+        "exhaustive",
+        "forced",
+        "inputs",
+        "provenance",
+        "rule",
+        "site",
+        "was",
+        "wide",
+        "written",
+    )
 
     def __init__(self, call: Call, rule: Rule, site: Site, escapes: Escapes, exhaustive: bool) -> None:
         self.call = rule.resolve(call) if rule.resolve else call
@@ -110,7 +125,7 @@ class Audit:
                 provenance.ledger.unaudited(self.site, f"its reference gives no result for {name}")
 
     def adopt(self, returned: Any, reason: str | None) -> None:
-        """Take the real results as their shadows: a random draw, or with a `reason`, an op that went unchecked."""
+        """Take the real results as their shadows: a random draw or, with a `reason`, an unchecked op."""
         provenance = self.provenance
         if reason:
             provenance.ledger.unaudited(self.site, reason)

@@ -31,7 +31,7 @@ class Escapes:
         self.shadows: dict[float, float] = {}
 
     def left(self, tensor: Tensor, site: Site, *, shared: bool = False) -> None:
-        """Note that a tensor's values left torch; `shared` if their memory can now be written from outside."""
+        """Note that a tensor's values left torch; `shared` if others can now write to their memory."""
         provenance = self.provenance
         if shared and not provenance.own_only:
             entry = provenance.touch(tensor)

@@ -101,10 +101,11 @@ class Hooks:
             if not module.training:
                 self.ledger.step.evaluating.add(name)
             if outermost:
+                kind: type = type(module)
                 self._call_model(
                     module,
                     name,
-                    {**dict(zip(_positional(type(module), len(args)), args, strict=False)), **keywords},
+                    {**dict(zip(_positional(kind, len(args)), args, strict=False)), **keywords},
                     site,
                 )
             if not is_wrapper(module):

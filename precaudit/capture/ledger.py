@@ -144,7 +144,7 @@ class Ledger:
     def _summarise(
         self, ops: list[OpRecord], nodes: dict[int, Node], observations: list[Observation], troubled: bool
     ) -> None:
-        """Keep the worst op at each place, the latest results, and all that surrounds a new NaN or infinity."""
+        """Keep the worst op at each place, the latest results, and what surrounds a new NaN or infinity."""
         self._latest |= {(seen.kind, seen.name): seen for seen in observations if seen.kind in RESULTS}
         if troubled and self._troubled_batches < _TROUBLED_BATCHES:
             self._troubled_batches += 1

@@ -231,7 +231,7 @@ def sample(
 
 
 def _extremes(real: Tensor, shadow: Tensor | None) -> Tensor | None:
-    """The least and greatest of every element, real and shadow. None if the real ones are seen to be finite."""
+    """The least and greatest element, real and shadow. None if the real ones are seen to be finite."""
     flat = _flat(real)
     if real.is_cpu and math.isfinite(flat.sum().item()):
         return None
@@ -247,7 +247,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def measure_op(func: Any, args: Any, kwargs: dict[str, Any] | None, observed: Any) -> list[OpRecord]:
-    """Records, over every element, for what one op is said to have returned on `args`. It is not run again."""
+    """Records, over every element, of what one op is said to have returned on `args`. It is not rerun."""
     call = Call.bind(func, args, kwargs)
     rule = rule_for(call.op)
     call = rule.resolve(call) if rule.resolve else call

@@ -31,8 +31,20 @@ class Entry:
     """What is known about one storage. It dies with the storage."""
 
     __slots__ = (
-        "blank buffer dtype exact guard guarded nbytes node opaque parameter pending probe ref".split()
-    )  # noqa: SIM905
+        "blank",
+        "buffer",
+        "dtype",
+        "exact",
+        "guard",
+        "guarded",
+        "nbytes",
+        "node",
+        "opaque",
+        "parameter",
+        "pending",
+        "probe",
+        "ref",
+    )
 
     def __init__(self, ref: "weakref.ref[Any]", dtype: torch.dtype, nbytes: int) -> None:
         self.ref, self.dtype, self.nbytes = ref, dtype, nbytes
@@ -209,7 +221,7 @@ def was_overwritten(entry: Entry) -> bool:
 def whole_storage(entry: Entry, dtype: torch.dtype) -> Tensor:
     storage: Any = entry.ref()
     return torch.empty(0, dtype=dtype, device=storage.device).set_(
-        storage, 0, (entry.nbytes // dtype.itemsize,)
+        storage, 0, (entry.nbytes // dtype.itemsize,), (1,)
     )
 
 

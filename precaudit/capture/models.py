@@ -17,13 +17,15 @@ def _wrapped_child(kind: type) -> str | None:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return _wrapped_child(type(module)) is not None
+    kind: type = type(module)
+    return _wrapped_child(kind) is not None
 
 
 def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules()`, but a wrapper such as DDP has the name of what it wraps."""
     yield name, module
-    wrapped = _wrapped_child(type(module))
+    kind: type = type(module)
+    wrapped = _wrapped_child(kind)
     for child_name, child in module.named_children():
         yield from walk(child, name if child_name == wrapped else join(name, child_name))
 
@@ -72,7 +74,7 @@ class Models:
         return prefix
 
     def state(self) -> Iterator[tuple[str, str, Tensor, bool]]:
-        """Each parameter and buffer once: its name, its module's, the tensor, and whether it is a parameter."""
+        """Each parameter and buffer once: its name, its module's, the tensor, and whether it is trained."""
         seen = set()
         for prefix, root in self.roots:
             for owner, module in walk(root, prefix):

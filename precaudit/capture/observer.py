@@ -199,7 +199,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _once(pending: summaries.Pending) -> summaries.Pending:
-    resolved = []
+    resolved: list[Any] = []
 
     def resolve() -> Any:
         if not resolved:

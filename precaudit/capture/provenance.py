@@ -1,4 +1,4 @@
-"""Where each storage's values came from: a traced op, the world before the trace, or a write behind its back."""
+"""Where each storage's values came from: a traced op, the time before the trace, or a foreign write."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -72,7 +72,7 @@ class Provenance:
         return key
 
     def shadow(self, tensor: Tensor, entry: Entry) -> Tensor | None:
-        """The shadow's values to summarise: the tensor itself if they are the same, None if there are none."""
+        """The shadow to summarise: the tensor itself if they are equal, None if there is none."""
         return None if self.own_only else tensor if entry.exact else memory.shadow(tensor, entry)
 
     def _adopt(self, tensor: Tensor, entry: Entry, site: Site, reason: str) -> None:

@@ -38,11 +38,12 @@ class Route(NamedTuple):
     """It dispatches further ops, which autocast would have seen."""
 
 
-_VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes aten.set_ aten.resize_ aten.resize_as_
-    aten.record_stream aten.is_same_size aten.is_set_to aten.is_pinned aten._has_same_storage_numel
-    aten._has_compatible_shallow_copy_type aten._assert_async aten._assert_tensor_metadata aten._linalg_check_errors
-    aten._fused_sdp_choice aten._use_cudnn_ctc_loss aten._efficientzerotensor aten.sym_size aten.sym_stride
-    aten.sym_numel aten.sym_storage_offset c10d.barrier c10d.monitored_barrier_ c10d.check_for_nan"""
+_VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes aten.set_ aten.resize_
+    aten.resize_as_ aten.record_stream aten.is_same_size aten.is_set_to aten.is_pinned
+    aten._has_same_storage_numel aten._has_compatible_shallow_copy_type aten._assert_async
+    aten._assert_tensor_metadata aten._linalg_check_errors aten._fused_sdp_choice aten._use_cudnn_ctc_loss
+    aten._efficientzerotensor aten.sym_size aten.sym_stride aten.sym_numel aten.sym_storage_offset
+    c10d.barrier c10d.monitored_barrier_ c10d.check_for_nan"""
 _FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _WRITTEN_IN_OPS = ("_c10d_functional", "_c10d_functional_autograd", "fsdp", "_dtensor")
 _COMPOSITE, _EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
@@ -84,9 +85,9 @@ def _way(op: Signature) -> tuple[Way, str]:
     if op.namespace in _WRITTEN_IN_OPS:
         return Way.OPEN, next((key for key in (_EXPLICIT, _COMPOSITE) if _torch.has_kernel(func, key)), "")
     # A composite arrives whole only where autograd is off. Its C++ kernel is what would have run.
-    if _torch.has_kernel(func, _COMPOSITE) and not (op.namespace != "aten" and registered(op)):
-        if not any(_torch.has_kernel(func, key) for key in ("CPU", "CUDA", _EXPLICIT)):
-            return Way.OPEN, _COMPOSITE
+    kernels = [key for key in (_COMPOSITE, _EXPLICIT, "CPU", "CUDA") if _torch.has_kernel(func, key)]
+    if kernels == [_COMPOSITE] and (op.namespace == "aten" or not registered(op)):
+        return Way.OPEN, _COMPOSITE
     if op.is_view:
         return Way.PASS, ""
     if op.name in UNINITIALISED:

@@ -1,4 +1,4 @@
-"""Summaries of a tensor and its shadow that are small enough to keep. They stay on the device until asked for."""
+"""Small summaries of a tensor and its shadow. They stay on the device until asked for."""
 
 import math
 from collections.abc import Callable

@@ -97,7 +97,7 @@ def row_sketches(rows: Tensor, columns: int) -> Tensor:
 
 
 def masked(x: Tensor) -> Tensor:
-    """Where `x` is NaN, infinite, or the lowest float that masks are filled with, which would swamp a norm."""
+    """Where `x` is NaN, infinite, or the lowest float, which fills masks and would swamp a norm."""
     size = x.abs()
     return ~(size < 1.79e308) | ((size > 3.38e38) & (size < 3.41e38))
 

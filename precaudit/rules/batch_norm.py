@@ -24,7 +24,7 @@ def per_channel(vector: Tensor | None, x: Tensor) -> Any:
 
 
 def sample_channels(call: Call, outputs: tuple[str, ...]) -> list[Piece]:
-    """Some whole channels. Arguments and results are activations, or have channels as their last dimension."""
+    """Some whole channels. Arguments and results are activations, or have one value per channel."""
     x = call["input"]
     count = x.shape[1]
     channels = spread(count, max(4, WORK // 2 // max(1, x.numel() // count)))

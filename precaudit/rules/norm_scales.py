@@ -11,16 +11,20 @@ _FIXED_TERMS = 8
 """Roundings outside the sums: the division, the root, the scaling and the shift."""
 
 
+def _size(mean: Tensor | float) -> Tensor | float:
+    return mean.abs() if isinstance(mean, Tensor) else abs(mean)
+
+
 def _conditioned(x: Tensor, mean: Tensor | float, rstd: Tensor) -> Tensor:
     """A bound on `|x - mean| * rstd` that also covers kernels which multiply out before they subtract."""
-    return (x.abs() + abs(mean)) * rstd
+    return (x.abs() + _size(mean)) * rstd
 
 
 def forward(
     x: Tensor, mean: Tensor | float, rstd: Tensor, weight: Tensor | None, bias: Tensor | None, terms: int
 ) -> Scale:
-    """A variance's relative error grows with `|mean| / std`, and reaches the output times `|x - mean| / std`."""
-    magnitude = ((x - mean).mul_(rstd).abs_() + 1).mul_(1 + abs(mean) * rstd)
+    """A variance's relative error grows with `|mean| / std`; the output gets it times `|x - mean| / std`."""
+    magnitude = ((x - mean).mul_(rstd).abs_() + 1).mul_(1 + _size(mean) * rstd)
     if weight is not None:
         magnitude.mul_(weight.abs())
     if bias is not None:

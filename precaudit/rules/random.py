@@ -9,8 +9,8 @@ from precaudit.rules.call import Call, Signature
 from precaudit.rules.registry import Rule, Scale, Unsupported, register
 from precaudit.rules.sampling import Piece
 
-_FILLS = """bernoulli_ uniform_ normal_ exponential_ random_ cauchy_ geometric_ log_normal_ rand_like randn_like
-    randint_like"""
+_FILLS = """bernoulli_ uniform_ normal_ exponential_ random_ cauchy_ geometric_ log_normal_ rand_like
+    randn_like randint_like"""
 
 
 def is_random(op: Signature) -> bool:

@@ -37,7 +37,7 @@ def _sample_scan(call: Call) -> list[Piece]:
 
 
 def _scale_sum(call: Call, results: Results) -> dict[str, Scale]:
-    # Threads round their partial sums to a 16-bit result's format, and a mean rounds the sum before it divides.
+    # Threads round their partial sums to a 16-bit result's format, and a mean rounds before it divides.
     return dict.fromkeys(results, Scale(_terms(call) + 1, absolute(call).run(), staged=2))
 
 
@@ -84,7 +84,7 @@ register("var std var_mean std_mean", Rule(sample=_sample, scale=_scale_variance
 register("logsumexp prod", Rule(sample=_sample))
 register("amax amin", Rule(sample=_sample, scale=lambda call, results: dict.fromkeys(results, Scale(1))))
 register(
-    """avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward max_pool2d_with_indices
-    max_pool2d_with_indices_backward""",
+    """avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward""",
     Rule(sample=_sample_planes, scale=_scale_pool),
 )

@@ -48,7 +48,7 @@ def _cell(mode: int, from_x: Tensor, from_h: Tensor, h: Tensor, c: Any) -> tuple
 def _direction(
     call: Call, x: Tensor, sizes: Sequence[int], weights: Sequence[Tensor], h: Tensor, c: Any, reverse: bool
 ) -> tuple[Tensor, Tensor, Any]:
-    """One layer in one direction. `x` is packed: `sizes[t]` rows for each time `t`, longest sequences first."""
+    """One layer in one direction. `x` is packed: `sizes[t]` rows at time `t`, longest sequences first."""
     b_x, b_h = weights[2:4] if len(weights) >= 4 else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
     inputs = _linear(x, weights[0], b_x, call.read).split(list(sizes))
