@@ -7,12 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from precaudit import audit as audit
+    from precaudit.api.sweep import Sweep as Sweep
     from precaudit.api.trace import Trace as Trace
     from precaudit.api.trace import trace as trace
     from precaudit.api.trace import watch as watch
     from precaudit.emulate.precision import precision as precision
     from precaudit.errors import PrecauditError as PrecauditError
     from precaudit.errors import UsageError as UsageError
+    from precaudit.experiments.sweep import sweep as sweep
     from precaudit.numerics.formats import FORMATS as FORMATS
     from precaudit.numerics.formats import Format as Format
     from precaudit.numerics.rounding import round_to as round_to
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Sweep": "api.sweep",
+    "sweep": "experiments.sweep",
     "register_rule": "rules.registry",
     "Unaudited": "records.ops",
     "OpRecord": "records.ops",
@@ -46,7 +51,7 @@ _HOMES = {
     "round_to": "numerics.rounding",
     "ulp_error": "numerics.rounding",
 }
-_SUBMODULES: tuple[str, ...] = ()
+_SUBMODULES: tuple[str, ...] = ("audit",)
 
 __all__ = sorted([*_HOMES, *_SUBMODULES])
 

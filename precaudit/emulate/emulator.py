@@ -27,6 +27,8 @@ _FUSED = {
 
 
 class Emulator(Emulation):
+    # `supports_higher_order_operators` stays off: the ops inside one would silently go unemulated.
+
     def __init__(self, hardware: Hardware, phrase: str) -> None:
         super().__init__()
         self.hardware, self.phrase = hardware, phrase

@@ -1,0 +1,99 @@
+"""`Sweep`: the plain record of a sweep or an audit, with its tensors and a way to print it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import Tensor
+
+from precaudit.api.trace import Trace
+from precaudit.errors import UsageError
+from precaudit.records.plain import plain
+from precaudit.records.sweep import RowRecord, SweepRecord
+from precaudit.report.sweep import render_modules, render_sweep
+from precaudit.report.text import as_text
+
+Output = Any
+"""A tensor; or, from a model that returns several, a dict of them by name."""
+
+
+class LazyOutputs(Mapping[str, Tensor]):
+    """Results by name, each computed when it is first read."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Tensor]] | None = None) -> None:
+        self._makers = dict(makers or {})
+        self._made: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._made:
+            self._made[name] = self._makers[name]()
+        return self._made[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"<outputs of {', '.join(self) or 'no orders'}>"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Row(RowRecord):
+    """One mode of a `Sweep`."""
+
+    output: Output = None
+    orders: Mapping[str, Tensor] = field(default_factory=LazyOutputs)
+    """One op only: its output under other orders of summation."""
+    trace: Trace | None = None
+    """A model only: the `Trace` of this mode's run."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {f.name: plain(getattr(self, f.name)) for f in fields(RowRecord)}
+
+    def __repr__(self) -> str:
+        return as_text(render_sweep(SweepRecord(title=self.mode, rows=(self,))))
+
+
+class _NoSuchRow(UsageError, KeyError):
+    __str__ = UsageError.__str__  # KeyError's would put the message in quotes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Sweep(SweepRecord, Mapping[str, Row]):
+    """One computation in several precision modes. `sweep["bf16"]` is a `Row`."""
+
+    rows: tuple[Row, ...]
+    reference: Output
+    """The output in fp64."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, mode: str) -> Row:
+        for row in self.rows:
+            if row.mode == mode:
+                return row
+        raise _NoSuchRow(f"there is no row {mode!r}; the rows are {', '.join(self)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (row.mode for row in self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def by_module(self) -> str:
+        """A table of every module's errors in every mode."""
+        return as_text(render_modules(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, without tensors or traces."""
+        rows = [row.to_dict() for row in self.rows]
+        return {"title": self.title, "rows": rows, "mpmath_elements": self.mpmath_elements}
+
+    def __repr__(self) -> str:
+        return as_text(render_sweep(self))
