@@ -1,0 +1,50 @@
+"""Something that went wrong in one run, at the place where it starts."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from precaudit.records.ops import Site
+from precaudit.records.plain import Record, plain
+
+
+class Severity(StrEnum):
+    """From the most severe to the least."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+    @property
+    def level(self) -> int:
+        """2 for an error, 0 for a note. The members themselves compare as strings."""
+        return ("note", "warning", "error").index(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding(Record):
+    """One kind of fault at one place. Repeats merge; the figures are those of the first of the most severe."""
+
+    kind: str
+    severity: Severity
+    site: Site
+    problem: str
+    """What happened, with the numbers that show it. It can hold users' names, so escape it like any text."""
+    remedy: str
+    count: int = 1
+    figures: dict[str, float] = field(default_factory=dict, hash=False)
+    """The numbers in `problem`, by name."""
+    node: int | None = None
+    """Its result's key in the trace's dataflow graph."""
+
+    @property
+    def message(self) -> str:
+        """The problem and its remedy."""
+        return f"{self.problem} {self.remedy}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(self) | {"message": self.message}
+
+    def __str__(self) -> str:
+        times = f", {self.count:,} times" if self.count > 1 else ""
+        return f"{self.severity}: {self.kind}: {self.site}{times}: {self.message}"
