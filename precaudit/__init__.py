@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from precaudit.numerics.formats import Format as Format
     from precaudit.numerics.rounding import round_to as round_to
     from precaudit.numerics.rounding import ulp_error as ulp_error
+    from precaudit.records.findings import Finding as Finding
+    from precaudit.records.findings import Severity as Severity
     from precaudit.records.ops import ErrorStats as ErrorStats
     from precaudit.records.ops import OpRecord as OpRecord
     from precaudit.records.ops import Phase as Phase
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Severity": "records.findings",
+    "Finding": "records.findings",
     "Sweep": "api.sweep",
     "sweep": "experiments.sweep",
     "register_rule": "rules.registry",

@@ -3,7 +3,9 @@
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
+from precaudit.records.findings import Finding
 from precaudit.records.ops import OpRecord, Unaudited
 from precaudit.records.trace import Step, TraceRecord
 from precaudit.report import text
@@ -39,6 +41,11 @@ class Trace:
         return self.record.ops
 
     @property
+    def findings(self) -> list[Finding]:
+        """What went wrong, each at the place where it starts, the most severe first."""
+        return findings(self.record)
+
+    @property
     def unaudited(self) -> list[Unaudited]:
         """Everything that could not be checked."""
         return self.record.unaudited
@@ -59,7 +66,8 @@ class Trace:
 
     def to_dict(self) -> dict[str, Any]:
         """The records as plain data, without the sketches and the graph that only `compare` reads."""
-        return self.record.summary()
+        record = self.record
+        return {"findings": [finding.to_dict() for finding in findings(record)], **record.summary()}
 
     def __repr__(self) -> str:
         started = self._session is not None or self._record is not None

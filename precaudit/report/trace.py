@@ -9,16 +9,21 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from precaudit.diagnose import accuracy
+from precaudit.diagnose.findings import findings
 from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text, trace_wording
+from precaudit.report.findings import notes, render_findings, tally
 
 _OPS_SHOWN = 5
 _UNAUDITED_SHOWN = 4
 
 
 def render_trace(trace: TraceRecord) -> Iterator[RenderableType]:
-    yield Text(trace_wording.headline(trace), style="bold")
+    found = findings(trace)
+    yield from render_findings(found)
+    clear = "No errors or warnings. " if trace.ops and not tally(found) else ""
+    yield Text(clear + trace_wording.headline(trace), style="bold")
     if results := trace_wording.results(trace):
         yield Text(results)
     if worst := accuracy.worst_ops(trace):
@@ -28,6 +33,8 @@ def render_trace(trace: TraceRecord) -> Iterator[RenderableType]:
         yield _table(lines[:_OPS_SHOWN])
         yield Text(trace_wording.LEGEND, style="dim")
     yield Text()
+    if noted := notes(found):
+        yield Text(noted)
     yield from _unchecked(trace)
     yield from map(Text, trace_wording.coverage(trace))
     if following := trace_wording.next_step(trace):

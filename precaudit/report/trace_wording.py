@@ -4,6 +4,8 @@ import math
 
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.accuracy import Accuracy, Cause
+from precaudit.diagnose.findings import findings
+from precaudit.records.findings import Severity
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text
 
@@ -83,6 +85,8 @@ def coverage(trace: TraceRecord) -> list[str]:
             f"Steps {summarised[0]} to {summarised[-1]} are summarised: they were audited, but only the worst op "
             "at each place and the last results are kept."
         )
+    if trace.own_only:
+        said.append("Cancellation, precision collapse and decision flips show only against a shadow: not checked.")
     if trace.emulated:
         said.append(f"Emulated on the CPU, not run on a GPU: {', '.join(trace.emulated)}.")
     if trace.error:
@@ -93,15 +97,13 @@ def coverage(trace: TraceRecord) -> list[str]:
 def next_step(trace: TraceRecord) -> str | None:
     if not trace.ops:
         return "Next: run the model inside the `with` block."
+    first = next(iter(findings(trace)), None)
+    if first and first.severity is not Severity.NOTE:
+        return f"Next: fix the {text.safe(first.kind)} at {text.place(first.site)}, and trace again."
     if trace.own_only:
         return "Next: trace without own_only=True, on a smaller batch if need be, to measure the results."
     rel, limit = max(found.rel for found in accuracy.accuracies(trace)), accuracy.limit(trace)
-    if rel == math.inf:
-        first = next((op for op in trace.ops if op.nonfinite and op.own.rel == math.inf), None)
-        return (
-            f"Next: look at {text.place(first.site)}, the first op to lose a finite value." if first else None
-        )
-    if not rel:
+    if not 0 < rel < math.inf:
         return None
     compare = "If another run differs, precaudit.compare(a, b) tells rounding from a bug."
     if limit and limit.cause is Cause.PRECISION:

@@ -1,0 +1,40 @@
+"""What went wrong in one run. Each rule yields one finding for each occurrence, and they are merged here."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from precaudit.diagnose.findings import amplified, kernels, nonfinite, recorded, underflow, updates
+from precaudit.diagnose.findings.flow import Flow
+from precaudit.records.findings import Finding
+from precaudit.records.trace import TraceRecord
+
+_RULES = (
+    nonfinite.find,
+    recorded.replicas_differ,
+    underflow.find,
+    updates.find,
+    amplified.collapses,
+    amplified.cancellations,
+    kernels.inaccurate,
+    kernels.hidden_precision,
+    recorded.decision_flips,
+)
+_known: WeakKeyDictionary[TraceRecord, list[Finding]] = WeakKeyDictionary()
+
+
+def findings(trace: TraceRecord) -> list[Finding]:
+    """One finding for each kind and place: the most severe first, and then in the order of execution."""
+    if trace not in _known:
+        flow = Flow(trace)
+        _known[trace] = merge(finding for rule in _RULES for finding in rule(flow))
+    return list(_known[trace])
+
+
+def merge(found: Iterable[Finding]) -> list[Finding]:
+    """Join repeats at one place, over steps or over ranks."""
+    merged: dict[object, Finding] = {}
+    for finding in sorted(found, key=lambda f: (-f.severity.level, f.site.step, f.node or 0)):
+        known = merged.get(key := (finding.kind, finding.site.place))
+        merged[key] = replace(known, count=known.count + finding.count) if known else finding
+    return list(merged.values())

@@ -1,0 +1,122 @@
+"""The dataflow graph with its measurements: where an error came from, and how far it gets."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from precaudit.records.graph import Node, Role
+from precaudit.records.ops import OpRecord
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import RESULTS, Kind, Observation
+
+_TRUE_ZERO = 1e5
+"""A result this many times further from its shadow than that is from zero is noise around a true zero.
+
+The shadow is then fp64's own noise, 2^29 times smaller than fp32's.
+"""
+
+
+class Effect(NamedTuple):
+    """The result that an error reaches with the least loss on the way."""
+
+    carried: float
+    """The smallest relative error along that way."""
+    end: int
+
+
+class Flow:
+    def __init__(self, trace: TraceRecord) -> None:
+        self.trace, self.nodes = trace, trace.nodes
+        self.ops = {op.node: op for op in trace.ops}
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        for key, node in self.nodes.items():
+            for source in node.inputs:
+                self.readers[source].append(key)
+        self.results: dict[int, Observation] = {}
+        self.given: dict[int, Observation] = {}
+        """What the trace found in memory: the starting state, and tensors that were made before it."""
+        for seen in trace.observations:
+            if seen.node is not None and seen.kind in RESULTS:
+                self.results.setdefault(seen.node, seen)
+            elif seen.node is not None and seen.kind in (Kind.START, Kind.SOURCE):
+                self.given[seen.node] = seen
+
+    def inputs(self, key: int) -> tuple[int, ...]:
+        return self.nodes[key].inputs if key in self.nodes else ()
+
+    def ancestors(self, key: int, depth: int, through: Callable[[int], bool] | None = None) -> Iterator[int]:
+        """The nodes up to `depth` ops before this one, the nearest first."""
+        seen, level = {key}, [key]
+        for _ in range(depth):
+            level = [k for k in dict.fromkeys(i for k in level for i in self.inputs(k)) if k not in seen]
+            seen.update(level)
+            yield from (k for k in level if k in self.nodes)
+            level = list(filter(through, level)) if through else level
+
+    def descendants(self, key: int, through: Callable[[int], bool]) -> set[int]:
+        """This node, and those that are reached from it over nodes that all pass `through`."""
+        found, todo = {key}, [key]
+        while todo:
+            fresh = [k for k in self.readers.get(todo.pop(), ()) if k not in found and through(k)]
+            found.update(fresh)
+            todo += fresh
+        return found
+
+    def is_end(self, key: int) -> bool:
+        """Whether this is a result, or something that nothing read and so may be one."""
+        return key in self.results or not self.readers.get(key)
+
+    def error(self, key: int) -> float:
+        """The relative error against the shadow; without a shadow, the op's own."""
+        if op := self.ops.get(key):
+            return (op.total or op.own).rel
+        node = self.nodes.get(key)
+        return math.sqrt(node.flips / max(1, math.prod(node.shape))) if node else 0.0
+
+    def is_true_zero(self, key: int) -> bool:
+        op = self.ops.get(key)
+        return op is not None and not op.nonfinite and self.error(key) > _TRUE_ZERO
+
+    def effect(self, key: int) -> Effect:
+        return self._effects.get(key) or Effect(self.error(key), key)
+
+    @cached_property
+    def _effects(self) -> dict[int, Effect]:
+        effects: dict[int, Effect] = {}
+        for key in sorted(self.nodes, reverse=True):
+            error = 0.0 if self.is_true_zero(key) else self.error(key)
+            if self.nodes[key].role is Role.ESCAPE:
+                error = self.error(self.nodes[key].inputs[0])
+            onward = [Effect(math.inf, key)] if self.is_end(key) else []
+            onward += [effects[k] for k in self.readers.get(key, ()) if k in effects]
+            best = max(onward, key=lambda e: (min(e.carried, error), e.end in self.results), default=None)
+            effects[key] = Effect(min(error, best.carried), best.end) if best else Effect(0.0, key)
+        return effects
+
+    def starts(self, suspects: list[OpRecord], floor: float) -> Iterator[tuple[OpRecord, int]]:
+        """The suspects that no earlier one has spoiled by `floor`, each with the number that it spoils."""
+        keys = {op.node for op in suspects}
+        spoiled: set[int] = set()
+        places = set()
+        for op in suspects:
+            if op.node not in spoiled or op.site.place in places:
+                reached = self.descendants(op.node, lambda k: k not in spoiled and self.error(k) >= floor)
+                spoiled |= reached
+                places.add(op.site.place)
+                yield op, len({self.ops[k].site.place for k in reached & keys} - places)
+
+
+def base(item: OpRecord | Node) -> str:
+    """The op's name, alike for its in-place and foreach forms: `add` for `aten._foreach_add_`."""
+    return item.site.op.partition(".")[2].removeprefix("_foreach_").removesuffix("_")
+
+
+def is_in_place(item: OpRecord | Node) -> bool:
+    return item.site.op.endswith("_")
+
+
+def rms(op: OpRecord) -> float:
+    """The typical size of an element of the true result."""
+    return op.norm / math.sqrt(max(1, math.prod(op.shape)))

@@ -1,0 +1,79 @@
+"""`inaccurate_op` and `hidden_precision`: what a kernel itself did to correct inputs."""
+
+import math
+from collections.abc import Iterator
+
+from precaudit.diagnose.accuracy import narrowest
+from precaudit.diagnose.findings.flow import Flow, base
+from precaudit.diagnose.findings.wording import amount, at, consequence, format_name, off_by, subject
+from precaudit.numerics.formats import FP32, get_format
+from precaudit.records.findings import Finding, Severity
+from precaudit.records.ops import OpRecord
+
+_LONG_SUM = 256
+_UNBOUNDED = 64
+"""Without a derived bound, an op must lose half its digits, and be off by this many units in the last place."""
+
+
+def inaccurate(flow: Flow) -> Iterator[Finding]:
+    for op in flow.trace.ops:
+        if op.nonfinite or not 0 < op.own.rel < math.inf:
+            continue
+        wrong = f"On the same inputs as fp64, {subject(op)} is {off_by(op.own.rel)}"
+        if op.bound is not None and 1 < op.bound.probable < math.inf:
+            bound = op.bound
+            problem = (
+                f"{wrong}: {amount(bound.probable)} times what {bound.terms:,} independent roundings in "
+                f"{format_name(op)} probably add up to.{consequence(flow, op.node)}"
+            )
+            figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
+            yield at(op, "inaccurate_op", Severity.WARNING, problem, _remedy(op), **figures)
+        elif op.bound is None and _loses_half_its_digits(flow, op):
+            problem = (
+                f"{wrong}, which is more than half of {narrowest(op).name}'s digits. No error bound is known for "
+                f"this op.{consequence(flow, op.node)}"
+            )
+            remedy = "Its inputs may be ill-conditioned, or its algorithm unstable: run it in a wider format."
+            yield at(op, "inaccurate_op", Severity.WARNING, problem, remedy, error=op.own.rel)
+
+
+def _loses_half_its_digits(flow: Flow, op: OpRecord) -> bool:
+    eps = narrowest(op).eps
+    large = max(math.sqrt(eps), _UNBOUNDED * eps)
+    # Only a shadow tells a wrong result from noise around a true zero.
+    return op.total is not None and op.own.rel > large and flow.effect(op.node).carried > large / 4
+
+
+def _remedy(op: OpRecord) -> str:
+    assert op.bound is not None
+    wider = "fp32" if get_format(op.dtype).precision < FP32.precision else "fp64"
+    if op.site.op.startswith("c10d."):
+        return f"Reduce in {wider}."
+    if op.bound.worst_case > 1:
+        return (
+            f"No order of rounding explains the element at {op.bound.index}, so suspect the kernel: try "
+            f"contiguous inputs, or {wider}, and report it to its authors."
+        )
+    if base(op) in ("linalg_vector_norm", "norm"):
+        return f"Its running sum drifts. Use x.square().sum().sqrt(), which sums pairwise, or compute in {wider}."
+    if op.bound.terms >= _LONG_SUM:
+        return f"Its running sum drifts. Accumulate in {wider}, or add in chunks and then add the chunks."
+    return f"Compute it in {wider}."
+
+
+def hidden_precision(flow: Flow) -> Iterator[Finding]:
+    for op in flow.trace.ops:
+        if op.dtype == "float32" and op.effective_format in ("tf32", "bf16") and _reads_fp32(flow, op):
+            problem = (
+                f"Its tensors are fp32, but it read them as {op.effective_format}, with "
+                f"{narrowest(op).precision} of their 24 bits; {subject(op)} is {off_by(op.own.rel)}."
+            )
+            remedy = (
+                'For true fp32, call torch.set_float32_matmul_precision("highest") and set '
+                "torch.backends.cudnn.allow_tf32 = False."
+            )
+            yield at(op, "hidden_precision", Severity.NOTE, problem, remedy, error=op.own.rel)
+
+
+def _reads_fp32(flow: Flow, op: OpRecord) -> bool:
+    return all(flow.nodes[key].dtype != "bfloat16" for key in flow.inputs(op.node) if key in flow.nodes)

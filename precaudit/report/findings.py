@@ -1,0 +1,61 @@
+"""Findings in the terminal, and the sentences about them that every output format shares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from precaudit.records.findings import Finding, Severity
+from precaudit.report import text
+
+_SHOWN = 4
+_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold"}
+
+
+def tally(found: list[Finding]) -> str:
+    """`1 error, 2 warnings`; empty if there are only notes."""
+    counts = Counter(finding.severity for finding in found)
+    serious = (Severity.ERROR, Severity.WARNING)
+    return ", ".join(text.count(counts[severity], severity.value) for severity in serious if counts[severity])
+
+
+def notes(found: list[Finding]) -> str | None:
+    """The notes in one line, each kind with its first place."""
+    kinds = defaultdict(list)
+    for finding in found:
+        if finding.severity is Severity.NOTE:
+            kinds[finding.kind].append(finding)
+    listed = [
+        f"{text.safe(kind)} at {text.place(first.site)}" + (f" and {len(more):,} more" if more else "")
+        for kind, (first, *more) in kinds.items()
+    ]
+    return f"Notes, in run.findings: {'; '.join(listed)}." if listed else None
+
+
+def by_line(found: list[Finding]) -> list[list[Finding]]:
+    """Repeated layers run the same line, and have the same finding."""
+    lines = defaultdict(list)
+    for finding in found:
+        site = finding.site
+        lines[finding.kind, finding.severity, site.op, site.file, site.line, site.phase].append(finding)
+    return list(lines.values())
+
+
+def render_findings(found: list[Finding]) -> Iterator[RenderableType]:
+    """The errors and warnings, followed by a blank line; nothing if there are none."""
+    lines = by_line([finding for finding in found if finding.severity is not Severity.NOTE])
+    if not lines:
+        return
+    yield Text(f"Found {tally(found)}.", style="bold")
+    for finding, *others in lines[:_SHOWN]:
+        times = f", {finding.count:,} times" if finding.count > 1 else ""
+        elsewhere = f", and in {text.count(len(others), 'other module')}" if others else ""
+        title = f"\n{finding.severity}: {text.safe(finding.kind)}", _STYLES[finding.severity]
+        yield Text.assemble(title, f" at {text.place(finding.site)}{times}{elsewhere}")
+        body = f"{text.safe(finding.problem)}\nFix: {text.safe(finding.remedy)}"
+        yield Padding(Text(body), (0, 0, 0, 2), expand=False)
+    if hidden := sum(map(len, lines[_SHOWN:])):
+        yield Text(f"\nand {hidden:,} more in run.findings")
+    yield Text()
