@@ -201,6 +201,14 @@ def hooked_keywords() -> dict[str, Any]:
     return frame.f_locals.get("kwargs") or {}
 
 
+def calling_function() -> str:
+    """The name of the function in `torch.nn.functional` that called the running op, or "" if none did."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("precaudit."):
+        frame = frame.f_back
+    return frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.nn.functional" else ""
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether this is an ordinary dense tensor whose storage may be touched."""
     kind = type(tensor)

@@ -47,7 +47,7 @@ class Audit:
     )
 
     def __init__(self, call: Call, rule: Rule, site: Site, escapes: Escapes, exhaustive: bool) -> None:
-        self.call = rule.resolve(call) if rule.resolve else call
+        self.call = call
         self.rule, self.site, self.escapes, self.exhaustive = rule, site, escapes, exhaustive
         self.provenance: Provenance = escapes.provenance
         self.written = rule.written(call)
@@ -62,7 +62,8 @@ class Audit:
 
     def prepare(self, drawing: bool) -> None:
         """Check the inputs, and copy whatever the op is about to overwrite."""
-        call, rule, provenance = self.call, self.rule, self.provenance
+        rule, provenance = self.rule, self.provenance
+        call = self.call = rule.resolve(self.call) if rule.resolve else self.call
         inputs: dict[int, None] = {}
         for name in call.op.tensors:
             unread = (
@@ -187,6 +188,11 @@ class Audit:
         changed = [name for name in self.written if name not in call.op.outs and name in args]
         for name in changed:  # first, so that inputs which alias them see the same memory
             args[name] = map_tensors(lambda t: memory.writable(t, self.entries[id(t)]), args[name])
+        for name in call.op.outs:  # an integer input in this memory must not be its own shadow any longer
+            for tensor in tensors_in(args[name]):
+                entry = self.entries[id(tensor)]
+                if entry.node in self.inputs and not is_inexact(tensor):
+                    memory.writable(tensor, entry)
         for name in call.op.tensors:
             if name in args and name not in changed and name not in call.op.outs:
                 convert = self._deciding if name in self.rule.sets_shape else self._shadow

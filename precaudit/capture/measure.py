@@ -52,18 +52,18 @@ def cut(call: Call, rule: Rule, exhaustive: bool) -> list[Cut]:
         sizes = [t.numel() for t in call.tensors()]
         if sizes and max(sizes) > SMALL and (min(sizes) or not rule.operands):
             pieces = rule.sample(call)
-    written = rule.written(call)
-    return [Cut(piece, _inputs(call, piece, written)) for piece in pieces or (_EVERYTHING,)]
+    copy = bool(rule.written(call))  # any input may share memory with what is written
+    return [Cut(piece, _inputs(call, piece, copy)) for piece in pieces or (_EVERYTHING,)]
 
 
-def _inputs(call: Call, piece: Piece, written: tuple[str, ...]) -> Call:
+def _inputs(call: Call, piece: Piece, copy: bool) -> Call:
     args = {**call.args, **piece.changes}
     for name, value in args.items():
         if isinstance(value, Tensor):
-            args[name] = _widen(value, piece.cuts.get(name, WHOLE), name in written)
+            args[name] = _widen(value, piece.cuts.get(name, WHOLE), copy)
         elif name in call.op.tensors and isinstance(value, (list, tuple)):
             select = piece.cuts.get(name, WHOLE)
-            args[name] = [None if t is None else _widen(t, select, name in written) for t in value]
+            args[name] = [None if t is None else _widen(t, select, copy) for t in value]
     return Call(call.op, args)
 
 
@@ -164,7 +164,7 @@ def _may_be_narrow(rows: dict[str, Tensor], scale: Scale | None) -> bool:
     if not rows["real"].is_cpu or scale is None or "magnitude" not in rows:
         return True
     error = torch.dist(rows["real"], rows["exact"]).item()
-    return error > plausible_error(torch.linalg.vector_norm(rows["magnitude"]).item(), scale.terms)
+    return error > plausible_error(torch.linalg.vector_norm(rows["magnitude"]).item(), scale.terms or 1)
 
 
 def _read_narrowly(call: Call, rule: Rule) -> Iterator[Call]:

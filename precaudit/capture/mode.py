@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture import memory, routes
+from precaudit.capture import memory, other_paths, routes
 from precaudit.capture.audit import Audit
 from precaudit.capture.escapes import Escapes
 from precaudit.capture.ledger import describe
@@ -19,15 +19,14 @@ from precaudit.emulate import state as emulation
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
+from precaudit.rules.random import DRAWS_INSIDE
 from precaudit.rules.registry import Unsupported
 
 _COMPILED = (
     "torch.compile is switched off while tracing: these ops ran eagerly, and no compiled kernel was checked"
 )
 _NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
-_RANDOM = (
-    "it draws random numbers inside, so it cannot be repeated in fp64; give it a rule with register_rule"
-)
+_MUL = torch.ops.aten.mul.Tensor
 _DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from the real draw"
 
 
@@ -58,9 +57,11 @@ class Tracer(_torch.QuickMode):
             return func(*args, **kwargs)
         if way is Way.OPEN:
             return self._open(route, args, kwargs)
-        call = Call.bind(func, args, kwargs)
         if way is Way.BLANK or way is Way.LIFT:
             return self._arrive(route, func(*args, **kwargs))
+        if func is _MUL and other_paths.is_spreading(args):
+            return self._inside(other_paths.spread, *args)
+        call = Call.bind(func, args, kwargs)
         tensors = list(call.tensors())
         site = self._site(route, call, tensors)
         if way is Way.COLLECTIVE:
@@ -83,16 +84,13 @@ class Tracer(_torch.QuickMode):
         site = ledger.site(name, place)
         if backward:
             ledger.step.backward = True
-            node = _torch.current_node()
-            if node is not None and (what := routes.OTHER_PATH_NODES.get(node.name())):
-                ledger.unaudited(replace(site, op=node.name()), routes.OTHER_PATH.format(what))
         elif route.op.written and ledger.step.backward:
             site = self._as_update(call, site)
         if place.compiled and not self._compiled:
             self._compiled = True
             ledger.unaudited(site, _COMPILED)
-        if name in routes.OTHER_PATH_OPS:
-            ledger.unaudited(site, routes.OTHER_PATH.format(routes.OTHER_PATH_OPS[name]))
+        if gap := other_paths.taken(call, site, _torch.current_node() if backward else None):
+            ledger.unaudited(*gap)
         if (phrase := emulation.describe()) and any(t.is_cpu for t in tensors):
             self.emulated.add(phrase)
         return site
@@ -131,13 +129,13 @@ class Tracer(_torch.QuickMode):
         if not all(map(_torch.has_memory, tensors_in(returned))):
             return self._unshadowed(route, call, site, tensors, returned)
         with ledger.lock, _torch.no_dispatch(), _torch.no_torch_function():
-            random = _RANDOM if generators is not None and generators != _generators(tensors) else None
+            random = DRAWS_INSIDE if generators is not None and generators != _generators(tensors) else None
             for i, (audit, failure) in enumerate(audits):
                 own = returned[i : i + 1] if rule.split and returned is not None else returned
                 if drawing:
                     continuous = not audit.exact and route.op.base not in ("bernoulli", "bernoulli_")
                     failure = failure or (
-                        _DRAWN_FROM if continuous and is_inexact(tensors_in(own)[0]) else None
+                        _DRAWN_FROM if continuous and any(map(is_inexact, tensors_in(own))) else None
                     )
                 else:
                     failure = failure or random or _failure(audit.finish, own)
@@ -161,10 +159,14 @@ class Tracer(_torch.QuickMode):
                 route, call, self._site(route, call, tensors), tensors, func(*args, **kwargs)
             )
         kernel = route.kernel or ("CPU" if tensors[0].is_cpu else "CUDA")
+        return self._inside(_torch.call_kernel, func, kernel, args, kwargs)
+
+    def _inside(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Do an op's work with the mode back on, so that the ops it is made of are audited."""
         _torch.push_mode(self)
         try:
             with _torch.lazy_views_restored():
-                return _torch.call_kernel(func, kernel, args, kwargs)
+                return work(*args)
         finally:
             _torch.pop_mode()
 
@@ -175,8 +177,10 @@ class Tracer(_torch.QuickMode):
         if not _torch.has_memory(tensor):
             return tensor
         if route.way is Way.BLANK:
+            # `ctc_loss` copies its list of lengths into a new tensor by hand: an input like any other.
+            blank = tensor.numel() > 0 and (tensor.dim() != 1 or _torch.calling_function() != "ctc_loss")
             with self.ledger.lock:
-                self.provenance.memory.entry(tensor).blank = tensor.numel() > 0
+                self.provenance.memory.entry(tensor).blank = blank
         elif tensor.numel() == 1 and not tensor.is_complex() and tensor.is_cpu:
             with self.observer.observing("torch.tensor") as site:
                 entry, value = self.provenance.memory.entry(tensor), tensor.item()

@@ -8,7 +8,7 @@ from precaudit import _torch
 from precaudit.rules import rule_for
 from precaudit.rules.call import Signature, signature
 from precaudit.rules.movement import UNINITIALISED
-from precaudit.rules.random import is_random
+from precaudit.rules.random import is_draw
 from precaudit.rules.registry import Rule, on_register, registered
 
 
@@ -48,20 +48,6 @@ _FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attent
 _WRITTEN_IN_OPS = ("_c10d_functional", "_c10d_functional_autograd", "fsdp", "_dtensor")
 _COMPOSITE, _EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 
-OTHER_PATH = (
-    "under any dispatch mode torch computes {} another way, so its last bits can differ from an untraced run"
-)
-OTHER_PATH_OPS = {
-    "aten._linalg_svd": "svdvals, matrix_norm, matrix_rank and cond",
-    "aten._linalg_eigh": "eigvalsh",
-    "aten.linalg_eig": "eigvals",
-}
-OTHER_PATH_NODES = {
-    "ProdBackward0": "prod's gradient",
-    "ProdBackward1": "prod's gradient",
-    "CumprodBackward0": "cumprod's gradient",
-}
-
 
 @cache
 def route(func: _torch.OpOverload) -> Route:
@@ -92,8 +78,7 @@ def _way(op: Signature) -> tuple[Way, str]:
         return Way.PASS, ""
     if op.name in UNINITIALISED:
         return Way.BLANK, ""
-    rule = registered(op)
-    return Way.DRAW if is_random(op) and (rule is None or rule.follows == ("out",)) else Way.AUDIT, ""
+    return Way.DRAW if is_draw(op) else Way.AUDIT, ""
 
 
 on_register(route.cache_clear)

@@ -20,6 +20,7 @@ from precaudit.capture.sites import Locator
 from precaudit.errors import UsageError
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Kind
+from precaudit.rules.call import wide_dtype
 
 _starting = threading.Lock()
 _active: "Session | None" = None
@@ -105,6 +106,9 @@ class Session:
         if not isinstance(tensor, Tensor):
             raise UsageError(f"shadow takes a tensor, not {type(tensor).__name__}")
         local = _torch.local_part(tensor)[0]
+        if _torch.is_zero_tensor(local):
+            with _torch.unobserved():
+                return torch.zeros(local.shape, dtype=wide_dtype(local.dtype), device=local.device)
         if not _torch.has_memory(local):
             raise UsageError(
                 "only dense tensors have shadows; this one is sparse, nested, quantized or without data"

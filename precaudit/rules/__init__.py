@@ -7,6 +7,7 @@ from precaudit.rules import (  # noqa: F401  (importing a family registers its r
     batch_norm,
     convolution,
     elementwise,
+    linalg,
     matmul,
     movement,
     normalization,
@@ -26,7 +27,7 @@ REPLAY = Rule()
 
 @cache
 def rule_for(op: Signature) -> Rule:
-    return registered(op) or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
+    return registered(op) or random.rule(op) or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
 
 
 on_register(rule_for.cache_clear)

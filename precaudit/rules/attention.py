@@ -33,7 +33,15 @@ def _offsets(call: Call) -> tuple[Tensor, Tensor] | None:
 def _attention(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attention:
     if call["dropout_p"] > 0:
         raise Unsupported("fused attention draws its dropout mask inside the kernel, where it cannot be read")
-    for name in ("seqused_k", "seqlen_k", "alibi_slopes", "block_table"):
+    for name in (
+        "seqused_k",
+        "seqlen_k",
+        "alibi_slopes",
+        "block_table",
+        "q_descale",
+        "k_descale",
+        "v_descale",
+    ):
         if call.get(name) is not None:
             raise Unsupported(f"fused attention with {name} has no fp64 reference")
     mask_type = call.get("custom_mask_type", default=0)

@@ -57,10 +57,13 @@ def _forward(call: Call) -> Any:
 
 
 def _backward(call: Call) -> Any:
+    saved = call["save_mean"], call.get("save_invstd", "save_var")
+    if not _training(call):  # CUDA would prefer its saved copy of the running statistics, which has no shadow
+        saved = (call["input"].new_empty(0),) * 2
     return torch.ops.aten.native_batch_norm_backward(
         call.get("grad_out", "grad_output"),
-        *(call[name] for name in ("input", "weight", *RUNNING, "save_mean")),
-        call.get("save_invstd", "save_var"),
+        *(call[name] for name in ("input", "weight", *RUNNING)),
+        *saved,
         _training(call),
         call.get("eps", "epsilon"),
         call.get("output_mask", default=[True] * 3),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from precaudit.rules.call import Call, Signature, tensors_in
+from precaudit.rules.call import Call, Signature, is_inexact, tensors_in
 from precaudit.rules.registry import Results, Rule, Scale
 from precaudit.rules.sampling import (
     SAMPLE,
@@ -112,9 +112,19 @@ def _divisor(call: Call, returned: object) -> float | torch.Tensor | None:
     return None if isinstance(other, complex) else float(other)
 
 
+def _largest_numbers(call: Call) -> Call:
+    """`nan_to_num` replaces infinities by the largest numbers of the real dtype."""
+    if not is_inexact(call["self"]):
+        return call
+    largest = torch.finfo(call["self"].dtype).max
+    defaults = {"posinf": largest, "neginf": -largest}
+    return call.replace(**{name: value for name, value in defaults.items() if call[name] is None})
+
+
 def rule(op: Signature) -> Rule | None:
     base = op.base.removesuffix("_")
     if not op.is_pointwise and not (op.namespace == "aten" and base in _UNTAGGED.split()):
         return None
     divisor = _divisor if base == "div" else None
-    return Rule(sample=sample, scale=scale_of(base), elementwise=True, divisor=divisor)
+    resolve = _largest_numbers if base == "nan_to_num" else None
+    return Rule(sample=sample, scale=scale_of(base), resolve=resolve, elementwise=True, divisor=divisor)

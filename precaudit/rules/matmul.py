@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from precaudit.rules.call import Call
-from precaudit.rules.registry import Results, Rule, Scale, absolute, register
+from precaudit.rules.registry import Results, Rule, Scale, Unsupported, absolute, register
 from precaudit.rules.sampling import ALL, SAMPLE, WORK, Grid, Piece, broadcast_cut, length, share_out, spread
 
 _OPERANDS = {
@@ -57,7 +57,9 @@ def _scale(call: Call, results: Results) -> dict[str, Scale]:
     terms = a.shape[-1] * (len(a) if base == "addbmm" else 1)
     # A 16-bit product may be rounded before the bias is added, and cuBLAS rounds the parts of a split sum.
     staged = len(a) + 1 if base == "addbmm" else int(left != "self" or not a.is_cpu)
-    return dict.fromkeys(results, Scale(terms + 2 * (left != "self"), _reference(absolute(call)), staged))
+    return dict.fromkeys(
+        results, Scale(max(1, terms) + 2 * (left != "self"), _reference(absolute(call)), staged)
+    )
 
 
 def _grouped(call: Call) -> torch.Tensor:
@@ -69,6 +71,8 @@ def _grouped(call: Call) -> torch.Tensor:
     groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     if a.dim() == b.dim():
         return torch.stack([a[:, group] @ b[group] for group in groups])
+    if ends[-1] < (len(a) if a.dim() == 2 else b.shape[-1]):
+        raise Unsupported("it leaves the part of its result after the last group without values")
     out = a.new_zeros(a.shape[-2], b.shape[-1])
     for i, group in enumerate(groups):
         if a.dim() == 2:
@@ -87,8 +91,8 @@ def _scaled(call: Call) -> torch.Tensor:
 for _name, _operands in _OPERANDS.items():
     _linear = _name != "_addmm_activation"
     register(
-        [_name, f"{_name}_"],
+        [name for name in (_name, f"{_name}_") if hasattr(torch.ops.aten, name)],
         Rule(reference=_reference, sample=_sample, scale=_scale if _linear else None, operands=_operands),
     )
-register("_grouped_mm", Rule(reference=_grouped, operands=("self", "mat2"), sets_shape=("offs",)))
+register("_grouped_mm", Rule(reference=_grouped, operands=("self", "mat2")))
 register("_scaled_mm", Rule(reference=_scaled, operands=("self", "mat2")))

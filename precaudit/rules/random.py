@@ -13,8 +13,32 @@ _FILLS = """bernoulli_ uniform_ normal_ exponential_ random_ cauchy_ geometric_ 
     randn_like randint_like"""
 
 
-def is_random(op: Signature) -> bool:
+_DRAWS = """bernoulli binomial cauchy exponential geometric log_normal multinomial normal normal_functional
+    poisson random uniform _sample_dirichlet _standard_gamma _fill_mem_eff_dropout_mask_"""
+
+DRAWS_INSIDE = (
+    "it draws random numbers inside, so it cannot be repeated in fp64; give it a rule with register_rule"
+)
+
+
+def _is_random(op: Signature) -> bool:
     return torch.Tag.nondeterministic_seeded in op.func.tags or "generator" in op.names
+
+
+def is_draw(op: Signature) -> bool:
+    """Whether the op's result is nothing but a draw from a distribution."""
+    if op.namespace == "aten" and op.base in (*_FILLS.split(), *_DRAWS.split()):
+        return True
+    return _is_random(op) and op.tensors == op.outs
+
+
+def _refuse(call: Call) -> None:
+    raise Unsupported(DRAWS_INSIDE)
+
+
+def rule(op: Signature) -> Rule | None:
+    """An op that both draws and computes cannot be checked without a rule of its own."""
+    return Rule(_refuse) if _is_random(op) else None
 
 
 def _keep(call: Call) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from precaudit import _torch
@@ -129,7 +130,11 @@ def register_rule(
 
 def _apply(function: Callable[..., Any], call: Call) -> Any:
     keywords: Sequence[str] = call.op.names[len(call.op.positional) :]
-    return function(*(call[name] for name in call.op.positional), **{name: call[name] for name in keywords})
+    devices = {t.device for t in call.tensors() if t.is_cuda}
+    with torch.random.fork_rng(devices):  # a user's function must not move the run's generators
+        return function(
+            *(call[name] for name in call.op.positional), **{name: call[name] for name in keywords}
+        )
 
 
 def absolute(call: Call) -> Call:

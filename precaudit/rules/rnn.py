@@ -152,5 +152,4 @@ register(
         overwrites=_UNREAD,
     ),
 )
-register("_cudnn_init_dropout_state", Rule(lambda call: None, follows=("out",)))
 register("_cudnn_rnn_flatten_weight", Rule(_flatten))

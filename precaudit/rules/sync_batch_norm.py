@@ -24,8 +24,8 @@ def _stats(call: Call) -> tuple[Tensor, Tensor]:
     return mean, _invstd(var, call["eps"])
 
 
-def _scale_statistics(terms: int, results: Results) -> dict[str, Scale]:
-    size, invstd = results["mean"].abs(), results["invstd"]
+def _scale_statistics(call: Call, results: Results) -> dict[str, Scale]:
+    terms, size, invstd = call["input"][:, 0].numel(), results["mean"].abs(), results["invstd"]
     return {
         "mean": Scale(terms + 8, size + 1 / invstd),
         "invstd": Scale(terms + 8, invstd * (1 + size * invstd)),
@@ -44,6 +44,17 @@ def _gather_stats(call: Call) -> tuple[Tensor, Tensor]:
         if call[name] is not None:
             call[name].lerp_(fresh, call["momentum"])
     return mean, _invstd(squares / total, eps)
+
+
+def _scale_gathered(call: Call, results: Results) -> dict[str, Scale]:
+    terms = 8 * len(call["mean"])
+    # Each rank's mean is known only to its own rounding, and its distance from the whole's is squared.
+    size, std = call["mean"].abs().amax(0), 1 / results["invstd"]
+    magnitudes = {"mean": size, "invstd": (1 + size / std) / std}
+    for name, fresh in zip(RUNNING, (size, 2 * std * (size + std)), strict=True):
+        if call[name] is not None:
+            magnitudes[name] = call[name].abs() + fresh
+    return {name: Scale(terms + 8, magnitude, staged=4) for name, magnitude in magnitudes.items()}
 
 
 def _elemt(call: Call) -> Tensor:
@@ -97,7 +108,7 @@ register(
     Rule(
         reference=_stats,
         sample=lambda call: sample_channels(call, _STATISTICS),
-        scale=lambda call, results: _scale_statistics(call["input"][:, 0].numel(), results),
+        scale=_scale_statistics,
         outputs=_STATISTICS,
     ),
 )
@@ -105,7 +116,7 @@ register(
     "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
     Rule(
         reference=_gather_stats,
-        scale=lambda call, results: _scale_statistics(8 * len(call["mean"]), results),
+        scale=_scale_gathered,
         outputs=_STATISTICS,
         writes=lambda call: RUNNING,
         overwrites=("input",),  # only its dtype and device matter

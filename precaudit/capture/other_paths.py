@@ -1,0 +1,76 @@
+"""The few places where torch itself computes differently as soon as any dispatch mode is active."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.records.ops import Site
+from precaudit.rules.call import Call
+
+_REASON = (
+    "under any dispatch mode torch computes {} another way, so its last bits can differ from an untraced run"
+)
+_NODES = {
+    "ProdBackward0": "prod's gradient",
+    "ProdBackward1": "prod's gradient",
+    "CumprodBackward0": "cumprod's gradient",
+    "MaskedFillBackward1": "the gradient of masked_fill's value",
+}
+_SPREADING = frozenset(("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"))
+
+
+def _untracked(matrix: Tensor) -> bool:
+    """Without a mode, the vectors of a decomposition are computed only if autograd will need them."""
+    return not (matrix.requires_grad and torch.is_grad_enabled())
+
+
+def _singular_values(call: Call) -> str | None:
+    if call["compute_uv"] and not call["full_matrices"] and _untracked(call["A"]):
+        return "svdvals, matrix_norm, matrix_rank and cond"
+    return None
+
+
+def _smoothed_loss(call: Call) -> str | None:
+    if call["self"].is_floating_point() or _torch.calling_function() != "cross_entropy":
+        return None
+    if call["mask"].is_cpu and not call["mask"].any():
+        return None
+    return "cross_entropy with class weights, label smoothing and ignored labels"
+
+
+_OPS: dict[str, Callable[[Call], str | None]] = {
+    "aten._linalg_svd": _singular_values,
+    "aten._linalg_eigh": lambda call: "eigvalsh" if call["compute_v"] and _untracked(call["A"]) else None,
+    "aten.linalg_eig": lambda call: "eigvals" if _untracked(call["self"]) else None,
+    "aten.masked_fill": _smoothed_loss,
+}
+
+
+def taken(call: Call, site: Site, node: Any) -> tuple[Site, str] | None:
+    """What to list as unaudited if this op may be part of such a path. `node` is autograd's current one."""
+    if node is not None and (what := _NODES.get(node.name())):
+        if "masked_fill" not in what or call.op.base == "sum":
+            return replace(site, op=node.name()), _REASON.format(what)
+    elif (check := _OPS.get(site.op)) and (what := check(call)):
+        return site, _REASON.format(what)
+    return None
+
+
+def is_spreading(args: Any) -> bool:
+    """Whether this `mul` is `mask * gradient` in the backward of a whole-tensor max, min or median.
+
+    Without a mode the CPU fills zeros under the mask instead, so it gives no negative zeros and no NaN.
+    """
+    mask = args[0]
+    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not mask.is_cpu:
+        return False
+    node = _torch.current_node()
+    return node is not None and node.name() in _SPREADING
+
+
+def spread(mask: Tensor, gradient: Tensor) -> Tensor:
+    return gradient.new_zeros(mask.shape).masked_fill_(mask, gradient)
