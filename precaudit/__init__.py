@@ -8,18 +8,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from precaudit import audit as audit
+    from precaudit.api.advice import Advice as Advice
+    from precaudit.api.budget import Budget as Budget
+    from precaudit.api.compare import Comparison as Comparison
+    from precaudit.api.compare import compare as compare
+    from precaudit.api.compare import load as load
     from precaudit.api.sweep import Sweep as Sweep
     from precaudit.api.trace import Trace as Trace
     from precaudit.api.trace import trace as trace
     from precaudit.api.trace import watch as watch
     from precaudit.emulate.precision import precision as precision
     from precaudit.errors import PrecauditError as PrecauditError
+    from precaudit.errors import RankError as RankError
+    from precaudit.errors import TraceFileError as TraceFileError
     from precaudit.errors import UsageError as UsageError
+    from precaudit.experiments.advise import advise as advise
+    from precaudit.experiments.budget import budget as budget
     from precaudit.experiments.sweep import sweep as sweep
     from precaudit.numerics.formats import FORMATS as FORMATS
     from precaudit.numerics.formats import Format as Format
     from precaudit.numerics.rounding import round_to as round_to
     from precaudit.numerics.rounding import ulp_error as ulp_error
+    from precaudit.records.comparison import Basis as Basis
+    from precaudit.records.comparison import Verdict as Verdict
     from precaudit.records.findings import Finding as Finding
     from precaudit.records.findings import Severity as Severity
     from precaudit.records.ops import ErrorStats as ErrorStats
@@ -33,6 +44,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "RankError": "errors",
+    "TraceFileError": "errors",
+    "Basis": "records.comparison",
+    "Verdict": "records.comparison",
+    "Comparison": "api.compare",
+    "load": "api.compare",
+    "compare": "api.compare",
+    "Budget": "api.budget",
+    "budget": "experiments.budget",
+    "Advice": "api.advice",
+    "advise": "experiments.advise",
     "Severity": "records.findings",
     "Finding": "records.findings",
     "Sweep": "api.sweep",

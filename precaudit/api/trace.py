@@ -1,10 +1,12 @@
 """`trace`, `watch` and the `Trace` that they fill."""
 
+import os
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
+from precaudit.records import file
 from precaudit.records.findings import Finding
 from precaudit.records.ops import OpRecord, Unaudited
 from precaudit.records.trace import Step, TraceRecord
@@ -63,6 +65,12 @@ class Trace:
         if self._session is None:
             raise UsageError("shadows are freed when the block ends; call run.shadow(tensor) inside it")
         return self._session.shadow(tensor)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace to one file, for `precaudit.load` and `precaudit.compare`."""
+        if not isinstance(path, (str, os.PathLike)):
+            raise UsageError(f"save takes a path, not {type(path).__name__}")
+        file.save(self.record, path)
 
     def to_dict(self) -> dict[str, Any]:
         """The records as plain data, without the sketches and the graph that only `compare` reads."""

@@ -1,0 +1,1 @@
+"""Comparing two runs. `verdict.py` holds the order of the decisions."""

@@ -1,0 +1,95 @@
+"""Comparing what crossed each module's boundary, forward and backward, to see where two runs part."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare.alignment import Alignment, Match
+from precaudit.diagnose.compare.runs import Run
+from precaudit.records.comparison import BoundaryGap
+from precaudit.records.ops import Phase
+from precaudit.records.values import Array, Kind, Observation
+
+_FLOOR = 1e-12
+"""Wider than a result's: two projections of a row say less about its norm than a whole sketch does."""
+
+
+@dataclass(frozen=True)
+class Crossing:
+    name: str
+    match: Match
+    a: list[Observation]
+    b: list[Observation]
+    rows: tuple[Array, Array]
+    """The shadows' rows, lined up."""
+    error: float
+    same_bits: bool
+
+    @property
+    def backward(self) -> bool:
+        return self.a[0].kind is Kind.BOUNDARY_GRADIENT
+
+    @property
+    def tolerance(self) -> float:
+        return 2 * gaps.AMPLIFIED * min(self.error, 1e6) + _FLOOR
+
+    def gap(self, scale: float = 1.0) -> float:
+        """Between the shadows, when b's gradients are `scale` times a's by design."""
+        x, y = self.rows[0] * (scale if self.backward else 1), self.rows[1]
+        size = max(gaps.norm(x), gaps.norm(y))
+        return gaps.norm(x - y) / size if size else 0.0
+
+    def agrees(self, scale: float = 1.0) -> bool:
+        return self.gap(scale) <= self.tolerance
+
+    def record(self, scale: float) -> BoundaryGap:
+        phase = Phase.BACKWARD if self.backward else Phase.FORWARD
+        return BoundaryGap(
+            self.name, self.b[0].site.module, phase, self.gap(scale), self.error, self.agrees(scale)
+        )
+
+
+def crossings(a: Run, b: Run, alignment: Alignment) -> list[Crossing]:
+    """In b's order of execution."""
+    found = []
+    for match in alignment.matches:
+        for kind in (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT):
+            for name, ours, theirs in match.observations(kind):
+                if _line_up(match, ours, theirs):
+                    real, shadow = zip(_rows(ours, match.order_a), _rows(theirs, match.order_b), strict=True)
+                    errors = [
+                        run.error(ref) for run, side in ((a, ours), (b, theirs)) for ref in run.refs(side)
+                    ]
+                    same = ours[0].value.dtype == theirs[0].value.dtype and np.array_equal(*real)
+                    found.append(Crossing(name, match, ours, theirs, shadow, max(errors, default=0.0), same))
+    return sorted(found, key=lambda crossing: (crossing.backward, crossing.b[0].node or 0))
+
+
+def _line_up(match: Match, ours: list[Observation], theirs: list[Observation]) -> bool:
+    values = [seen.value for seen in (*ours, *theirs)]
+    rows = [len(value.shadow_rows) for value in values if value.shadow_rows is not None]
+    if not match.by_rows:
+        return gaps.comparable(*values) and rows[0] == rows[1]
+    parts = [part.rows for part in (*match.a, *match.b)]
+    return (
+        rows == parts and len({(v.shape[1:], v.numel // n) for v, n in zip(values, rows, strict=True)}) == 1
+    )
+
+
+def _rows(side: list[Observation], order: np.ndarray | None) -> tuple[Array, Array]:
+    real = np.concatenate([seen.value.real_rows for seen in side])  # type: ignore[misc]
+    shadow = np.concatenate([seen.value.shadow_rows for seen in side])  # type: ignore[misc]
+    return (real, shadow) if order is None else (real[order], shadow[order])
+
+
+def top_gradient(found: list[Crossing]) -> Crossing | None:
+    """The first gradient that enters the model: it shows how the loss weighs the rows."""
+    return next((crossing for crossing in found if crossing.backward), None)
+
+
+def uniform_scale(crossing: Crossing) -> float | None:
+    """The one factor between the two runs' gradients here, if there is one."""
+    scale = gaps.factor(*crossing.rows)
+    return scale if math.isfinite(scale) and scale and crossing.agrees(scale) else None

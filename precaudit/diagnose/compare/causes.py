@@ -1,0 +1,317 @@
+"""Naming why the mathematics differs. A cause is given only where the traces show it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+from precaudit.diagnose.compare import gaps, programs
+from precaudit.diagnose.compare.locate import Scene, Side
+from precaudit.diagnose.compare.loss_weights import unequal_loss_weights
+from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.records.comparison import Verdict
+from precaudit.records.graph import Role
+from precaudit.records.ops import Phase
+from precaudit.records.values import Kind
+
+_REDUCTIONS = (
+    "mean",
+    "sum",
+    "var",
+    "std",
+    "var_mean",
+    "std_mean",
+    "amax",
+    "amin",
+    "max",
+    "min",
+    "linalg_vector_norm",
+)
+
+
+def shown(scene: Scene) -> Outcome | None:
+    """The most specific cause that the evidence shows."""
+    causes: tuple[Callable[[Scene], Outcome | None], ...] = (
+        _train_against_eval,
+        _stale_weights,
+        _batch_statistics,
+        _replicas_differ,
+        unequal_loss_weights,
+        _not_zeroed,
+        _gradient_scale,
+        _buffers_updated_twice,
+    )
+    return next(filter(None, (cause(scene) for cause in causes)), None)
+
+
+def _found(cause: str, reason: str, origin: Origin | None, difference: str, remedy: str) -> Outcome:
+    return Outcome(Verdict.DIFFERENT_MATH, reason, origin, difference, remedy, cause)
+
+
+def _steps(side: Side) -> list[Ref]:
+    return [ref for ref in sorted(side.suspects) if programs.is_step(side.run.node(ref))]
+
+
+def _train_against_eval(scene: Scene) -> Outcome | None:
+    """The module must also have done something else for it, or its mode would not matter."""
+    modes = [set(run.steps[scene.step].evaluating) for run in (scene.a, scene.b)]
+    for change in scene.changes:
+        run, ref = (scene.b, change.b) if change.b else (scene.a, change.a)
+        assert ref is not None
+        module, node = run.site(ref).module, run.node(ref)
+        switched = node.role is Role.DRAW or any(
+            name in ("training", "train", "dropout_p", "use_input_stats") for name, *_ in change.arguments
+        )
+        if (module in modes[0]) != (module in modes[1]) and (switched or "batch_norm" in node.site.op):
+            evaluating, training = "ab" if module in modes[0] else "ba"
+            return _found(
+                "train_eval_mode",
+                "one run is in eval mode where the other trains",
+                Origin.at(run, ref),
+                f"{module or 'the model'} is in eval mode in {evaluating} and in train mode in {training}",
+                "Call model.train() or model.eval() alike in both runs.",
+            )
+    return None
+
+
+def _stale_weights(scene: Scene) -> Outcome | None:
+    for side in scene.sides:
+        run = side.run
+        newer = {}
+        for step in range(scene.step):
+            for name, seen in run.seen(Kind.PARAMETER, step).items():
+                older = run.state(Kind.PARAMETER, name, step - 1)
+                newer |= dict.fromkeys(run.refs(older), (name, seen))
+        for ref in _steps(side):
+            for cast in run.inputs(ref):
+                stale = [newer[source] for source in run.inputs(cast) if source in newer]
+                if stale and run.node(cast).role is Role.CAST and run.site(cast).step < run.site(ref).step:
+                    return _found(
+                        "stale_autocast_weights",
+                        f"run {run.label} computes with weights from before the last update",
+                        Origin.at(run, ref),
+                        f"it reads a {run.node(cast).dtype} copy of {stale[0][0]} that was made in step {run.site(cast).step}",
+                        "Autocast keeps its copies of the weights until its outermost block ends. Wrap only each "
+                        "forward pass in it, or pass cache_enabled=False.",
+                    )
+    return None
+
+
+def _batch_statistics(scene: Scene) -> Outcome | None:
+    crossing = scene.first_crossing
+    uneven = scene.alignment.split or any(m.shuffled and len(m.a) > 1 for m in scene.alignment.matches)
+    if not uneven or (crossing and crossing.backward):
+        return None
+    match = crossing.match if crossing else scene.alignment.matches[0]
+    side = scene.sides[len(match.b) >= len(match.a)]
+    run, steps = side.run, _steps(side)
+    if any(run.site(ref).op.startswith("c10d.") for ref in steps) or any(
+        change.arguments for change in scene.changes
+    ):
+        return None
+    rows = {part.rows for part in (match.b if run is scene.b else match.a)}
+    for ref in steps:
+        node = run.node(ref)
+        norm = "batch_norm" in node.site.op and dict(node.arguments).get("training", True)
+        if node.site.phase is Phase.FORWARD and (
+            norm or (crossing and not scene.changes and _reduces_rows(run, ref, rows))
+        ):
+            sizes = [listed([part.rows for part in parts]) for parts in (match.a, match.b)]
+            running = [
+                r.name
+                for r in scene.now.of_kind(Kind.BUFFER)
+                if not r.gap.agrees and r.name.startswith(node.site.module)
+            ]
+            also = f"; {listed(running, 3)} differ too" if running else ""
+            return _found(
+                "per_shard_batch_statistics",
+                "statistics over the batch are taken on each part of it separately",
+                Origin.at(run, ref),
+                f"it sees {sizes[0]} rows at a time in a, and {sizes[1]} in b{also}",
+                "Across ranks, convert the model with SyncBatchNorm.convert_sync_batchnorm. DataParallel and "
+                "gradient accumulation cannot share statistics: use DDP, or GroupNorm or LayerNorm."
+                if norm
+                else "Compute this statistic over the whole batch (all-reduce its sums), or within each row.",
+            )
+    return None
+
+
+def _reduces_rows(run: Run, ref: Ref, rows: set[int]) -> bool:
+    node, inputs = run.node(ref), run.inputs(ref)
+    if (
+        programs.op_name(node) not in _REDUCTIONS
+        or not inputs
+        or not rows & set(run.node(inputs[0]).shape[:1])
+    ):
+        return False
+    dims = str(dict(node.arguments).get("dim")).strip("[]").split(", ")
+    return "0" in dims or dims[0] in ("None", "")
+
+
+def _replicas_differ(scene: Scene) -> Outcome | None:
+    for result in scene.now.disagreeing:
+        copies = [gaps.replicas(seen) if seen else [] for seen in (result.a, result.b)]
+        apart = [
+            [i for i, copy in enumerate(side) if not gaps.between(side[0], copy).agrees] for side in copies
+        ]
+        if result.kind in (Kind.GRADIENT, Kind.PARAMETER) and bool(apart[0]) != bool(apart[1]):
+            run, seen = (scene.a, result.a) if apart[0] else (scene.b, result.b)
+            if scene.first_crossing and not scene.first_crossing.backward:
+                return None  # the forward pass differs already
+            return _found(
+                "replicas_differ",
+                f"the ranks of run {run.label} do not hold the same {result.kind}s",
+                next((Origin.at(run, ref) for ref in run.refs(seen)), None),
+                f"the {result.kind} {result.name} on rank {listed(apart[0] or apart[1])} is not that of rank 0",
+                "The gradients were not synchronised. Call the DDP wrapper itself, not its .module, and run the "
+                "last backward pass of a step outside no_sync().",
+            )
+    return None
+
+
+def _not_zeroed(scene: Scene) -> Outcome | None:
+    """One run's gradients are the other's plus its own from the step before."""
+    gradients = [result for result in scene.now.of_kind(Kind.GRADIENT) if not result.gap.agrees]
+    earlier = {r.name: r for r in scene.steps[-2].of_kind(Kind.GRADIENT)} if len(scene.steps) > 1 else {}
+    for index, run in enumerate((scene.a, scene.b)):
+        left = (
+            r.name in earlier
+            and gaps.norm(
+                r.vectors[index].shadow - r.vectors[1 - index].shadow - earlier[r.name].vectors[index].shadow
+            )  # type: ignore[operator]
+            <= 4 * r.gap.tolerance
+            for r in gradients
+        )
+        if gradients and all(left):
+            refs = run.refs(seen for result in gradients for seen in (result.a, result.b)[index])
+            return _found(
+                "gradients_not_zeroed",
+                f"run {run.label} adds its gradients to those of the step before",
+                Origin.at(run, min(refs)) if refs else None,
+                f"in step {scene.step}, its gradients are the other run's plus its own of step {scene.step - 1}",
+                "Call optimizer.zero_grad() before each backward pass.",
+            )
+    return None
+
+
+def _gradient_scale(scene: Scene) -> Outcome | None:
+    factor = scene.gradient_factor
+    if factor is None:
+        return None
+    simple = Fraction(factor).limit_denominator(1 << 16)
+    written = (
+        str(simple)
+        if math.isclose(simple, factor, rel_tol=1e-10) and simple.numerator * simple.denominator < 1e6
+        else f"{factor:.9g}"
+    )
+    counts = scene.alignment.counts
+    remedy = "Look for a loss or a gradient that only one run multiplies, divides or clips."
+    for what, ratio, advice in (
+        ("the ratio of the world sizes", scene.b.ranks / scene.a.ranks, _RANKS),
+        ("the ratio of the numbers of micro-batches", counts[1] / counts[0] if all(counts) else 1, _PARTS),
+        (
+            "the loss scale",
+            (scene.b.steps[scene.step].loss_scale or 1) / (scene.a.steps[scene.step].loss_scale or 1),
+            _SCALER,
+        ),
+    ):
+        if ratio != 1 and any(math.isclose(factor, r, rel_tol=1e-9) for r in (ratio, 1 / ratio)):
+            written, remedy = f"{written} ({what})", advice
+            break
+    origin, detail = origin_of(
+        scene, prefer=lambda op: "loss" in op or op in ("aten.sum", "aten.mean") or op.startswith("c10d.")
+    )
+    difference = f"every gradient of b is that of a times {written}" + (
+        f"; {detail}" if scene.changes else ""
+    )
+    return _found("gradient_scale", "the gradients differ by one constant factor", origin, difference, remedy)
+
+
+_RANKS = (
+    "DDP and FSDP average the ranks' gradients. Use a mean loss, or multiply a summed one by the world size; "
+    "do not divide by it again, and divide after an all-reduce of your own."
+)
+_PARTS = "Divide each micro-batch's mean loss by the number of micro-batches, once, and leave a summed loss as it is."
+_SCALER = "Call scaler.unscale_(optimizer) before using the gradients, and scaler.step(optimizer) to update."
+
+
+def _buffers_updated_twice(scene: Scene) -> Outcome | None:
+    for result in scene.now.disagreeing:
+        if result.kind is Kind.BUFFER and not scene.alignment.split and not scene.first_crossing:
+            writes = [
+                list(_writes(run, run.refs(seen)[:1], scene.step))
+                for run, seen in ((scene.a, result.a), (scene.b, result.b))
+            ]
+            if all(writes) and len(writes[0]) != len(writes[1]):
+                index = len(writes[1]) > len(writes[0])
+                run = scene.sides[index].run
+                if len({run.site(ref).op for ref in writes[index]}) == 1:
+                    recomputed = run.site(writes[index][0]).phase is Phase.BACKWARD
+                    return _found(
+                        "buffers_updated_twice",
+                        f"run {run.label} updates its buffers more often",
+                        Origin.at(run, writes[index][0]),
+                        f"updates of {result.name} in this step: {len(writes[0])} in a, {len(writes[1])} in b",
+                        "Checkpointing runs the forward pass again, and its buffer updates with it. Keep such layers "
+                        "out of the checkpointed part, or set their momentum to 0 while it recomputes."
+                        if recomputed
+                        else "An extra forward pass in train mode updates the buffers too; run it after model.eval().",
+                    )
+    return None
+
+
+def _writes(run: Run, refs: list[Ref], step: int) -> Iterator[Ref]:
+    """The chain of in-place updates in one step that ends in a node, the last first."""
+    while refs and (node := run.node(refs[0])).site.step == step and programs.is_step(node):
+        yield refs[0]
+        same = (node.output, node.shape, node.site.module, node.site.op)
+        refs = [
+            r
+            for r in run.inputs(refs[0])
+            if (run.node(r).output, run.node(r).shape, run.site(r).module, run.site(r).op) == same
+        ]
+
+
+def origin_of(scene: Scene, prefer: Callable[[str], bool] = lambda op: False) -> tuple[Origin | None, str]:
+    """The op that the suspects point to, and what can be said about it."""
+    if scene.changes:
+        change = scene.changes[0]
+        run, ref = (scene.b, change.b) if change.b else (scene.a, change.a)
+        assert ref is not None
+        if change.arguments:
+            written = (
+                f"{name}={programs.show(x, y)} in a against {programs.show(y, x)} in b"
+                for name, x, y in change.arguments
+            )
+            return Origin.at(run, ref), "; ".join(written)
+        only = defaultdict(list)
+        for other in scene.changes:
+            for label, side, found in (("a", scene.a, other.a), ("b", scene.b, other.b)):
+                only[label] += [programs.op_name(side.node(found))] if found else []
+        said = (
+            f"only {label} runs {listed(list(dict.fromkeys(names)))}"
+            for label, names in only.items()
+            if names
+        )
+        return Origin.at(run, ref), "; ".join(said)
+    for index in (1, 0):
+        side = scene.sides[index]
+        steps = [ref for ref in _steps(side) if side.run.site(ref).step == scene.step]
+        steps = [ref for ref in steps if ref in scene.unconfirmed[index]] or steps
+        steps = (
+            [ref for ref in steps if prefer(side.run.site(ref).op)]
+            or [ref for ref in steps if side.run.inputs(ref)]
+            or steps
+        )
+        if steps:
+            return Origin.at(side.run, steps[0]), _same_program(scene)
+    return None, _same_program(scene)
+
+
+def _same_program(scene: Scene) -> str:
+    if scene.alignment.split:
+        return (
+            "both runs execute the same ops here, but on parts of the batch they do not add up to the whole"
+        )
+    return "both runs execute the same ops here, but on other operands, slices or layouts"

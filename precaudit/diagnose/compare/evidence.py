@@ -1,0 +1,73 @@
+"""What a comparison says beside its verdict: how parts combined, what was left out, what else differs."""
+
+from collections.abc import Iterator
+
+from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare.outcome import Outcome, listed
+from precaudit.diagnose.compare.results import StepResults
+from precaudit.diagnose.compare.runs import Run
+from precaudit.records.comparison import Verdict
+from precaudit.records.values import Kind
+
+
+def across_parts(a: Run, b: Run, step: StepResults) -> Iterator[str]:
+    for match in step.alignment.matches[:1]:
+        if match.by_rows:
+            sizes = [listed([part.rows for part in parts]) for parts in (match.a, match.b)]
+            order = ", in another order" if match.shuffled else ""
+            yield f"Both runs read the same rows{order}: {sizes[0]} at a time in a, {sizes[1]} in b."
+    for result in step.of_kind(Kind.WATCHED):
+        if result.combined and result.gap.agrees:
+            run, parts = max((a, result.a), (b, result.b), key=lambda side: len(side[1]))
+            numbers = [
+                seen.value.real[0] for seen in parts if seen.value.numel == 1 and seen.value.real is not None
+            ]
+            shown = f" ({listed([f'{x:.7g}' for x in numbers])})" if numbers else ""
+            yield (
+                f"Run {run.label} has {len(parts)} values of {result.name}{shown}, one for each part of the batch; "
+                f"their {result.combined} agrees with the other run."
+            )
+    for run in (a, b):
+        copies = [gaps.replicas(seen) for seen in run.seen(Kind.GRADIENT, step.step).values()]
+        if copies and all(len(c) == run.ranks > 1 and len({v.digest for v in c}) == 1 for c in copies):
+            yield f"The gradients have the same bits on all {run.ranks} ranks of run {run.label}."
+
+
+def warnings(a: Run, b: Run, steps: list[StepResults], outcome: Outcome) -> Iterator[str]:
+    results = [result for step in steps for result in step.results]
+    if outcome.verdict is Verdict.IDENTICAL and (apart := [r.name for r in results if r.gap.differs]):
+        yield f"The shadows of {listed(list(dict.fromkeys(apart)), 3)} differ: the runs compute different things, and rounding hides it."
+    for index, run in enumerate((a, b)):
+        if broken := [
+            r.name for r in results if r.vectors[index].nonfinite[0] > r.vectors[index].nonfinite[1]
+        ]:
+            if not any(step.skipped for step in run.steps):
+                yield f"In run {run.label}, {listed(list(dict.fromkeys(broken)), 3)} overflowed or became NaN; its findings say where."
+        if emulated := sorted({mode for trace in run.traces.values() for mode in trace.emulated}):
+            yield f"Run {run.label} emulated {listed(emulated)} on the CPU."
+        if run.first.error:
+            yield f"Run {run.label} ended early with {run.first.error}"
+        if run.first.world_size > run.ranks:
+            yield f"Run {run.label} is rank {run.first.rank} alone, of {run.first.world_size}."
+    if undefined := [r.name for r in results if r.a and r.vectors[0].nonfinite[1] >= r.a[0].value.numel > 0]:
+        yield f"{listed(list(dict.fromkeys(undefined)), 3)}: not finite even in fp64, so there was little to compare."
+
+
+def skipped(a: Run, b: Run, steps: list[StepResults]) -> Iterator[str]:
+    yield from dict.fromkeys(reason for step in steps for reason in step.skipped)
+    for run in (a, b):
+        if len(run.steps) > len(steps):
+            yield f"the steps of run {run.label} from {len(steps)} on, which the other run does not have"
+        if summarised := [i for i in range(len(steps)) if run.summarised(i)]:
+            yield f"steps {summarised[0]} to {summarised[-1]} of run {run.label}, which are summarised, apart from their last results"
+        if unaudited := list(
+            dict.fromkeys(gap.site.op for trace in run.traces.values() for gap in trace.unaudited)
+        ):
+            yield f"the inside of {listed(unaudited, 3)} in run {run.label}, which is unaudited"
+
+
+def environment(a: Run, b: Run) -> Iterator[tuple[str, str, str]]:
+    ours, theirs = ({**run.first.environment, "world size": str(run.first.world_size)} for run in (a, b))
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name) and name not in ("precaudit", "python"):
+            yield name, ours.get(name, "-"), theirs.get(name, "-")

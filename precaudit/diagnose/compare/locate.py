@@ -1,0 +1,200 @@
+"""Narrowing a disagreement down to the ops between the last values that match and the first that do not."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from precaudit.diagnose.compare import boundaries, gaps, programs
+from precaudit.diagnose.compare.gaps import Relation
+from precaudit.diagnose.compare.programs import Change
+from precaudit.diagnose.compare.results import StepResults
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.diagnose.compare.start import Start
+from precaudit.records.graph import Role
+from precaudit.records.ops import OpRecord
+from precaudit.records.values import Kind, Observation
+
+
+@dataclass(frozen=True)
+class Side:
+    run: Run
+    cone: set[Ref]
+    """All that the disagreeing results were computed from, back to values that match."""
+    suspects: set[Ref]
+    """The same for the first value that does not match."""
+
+    def before(self, ref: Ref) -> bool:
+        """Whether a node ran before the first value that does not match."""
+        return any(ref[0] < key for key, rank in self.suspects if rank == ref[1])
+
+    def having(self, role: Role, refs: Iterable[Ref]) -> list[Ref]:
+        return sorted(ref for ref in refs if self.run.node(ref).role is role)
+
+
+class Scene:
+    """The first step in which the shadows disagree."""
+
+    def __init__(self, a: Run, b: Run, start: Start, steps: list[StepResults]) -> None:
+        self.a, self.b, self.start, self.steps = a, b, start, steps
+        self.now = steps[-1]
+        self.step, self.alignment = self.now.step, self.now.alignment
+        self.crossings = boundaries.crossings(a, b, self.alignment)
+        self.top = boundaries.top_gradient(self.crossings)
+        self.gradient_factor = self._gradient_factor()
+        self.scale = self._scale()
+        self.first_crossing: boundaries.Crossing | None = None
+        self.sides = self._narrow()
+
+    def _gradient_factor(self) -> float | None:
+        """The one factor by which all of b's gradients exceed a's, if there is one."""
+        gradients = self.now.of_kind(Kind.GRADIENT)
+        if all(result.gap.agrees for result in gradients):
+            return None
+        x, y = max(gradients, key=lambda result: result.gap.size).vectors
+        factor = gaps.factor(x.shadow, y.shadow)  # type: ignore[arg-type]
+        fits = (
+            gaps.norm(factor * r.vectors[0].shadow - r.vectors[1].shadow)
+            <= 4 * r.gap.tolerance * max(1, abs(factor))  # type: ignore[operator]
+            for r in gradients
+        )
+        return factor if math.isfinite(factor) and factor and all(fits) else None
+
+    def _scale(self) -> float:
+        """How much larger b's gradients are inside the model by design: ranks average and scalers unscale later."""
+        fitted = boundaries.uniform_scale(self.top) if self.top and self.gradient_factor is None else None
+        scales = [(run.steps[self.step].loss_scale or 1) * run.ranks for run in (self.a, self.b)]
+        return fitted or scales[1] / scales[0]
+
+    def _agreeing(self) -> Iterator[tuple[list[Observation], list[Observation]]]:
+        ours, theirs = self.a.seen(Kind.START), self.b.seen(Kind.START)
+        yield from (
+            (ours[n], theirs[n]) for n, relation in self.start.relations.items() if relation is Relation.SAME
+        )
+        for step in self.steps:
+            yield from ((result.a, result.b) for result in step.results if result.gap.agrees)
+        yield from ((c.a, c.b) for c in self.crossings if c.agrees(self.scale))
+
+    def _matched_inputs(self) -> Iterator[tuple[list[Observation], list[Observation]]]:
+        for step in self.steps:
+            for match in step.alignment.matches:
+                for _, ours, theirs in match.observations(Kind.INPUT):
+                    by_rows = (
+                        match.by_rows and ours[0].value.shadow_rows is not None and ours[0] in match.a[0].data
+                    )
+                    if by_rows or all(gaps.relation([x], [y]) is Relation.SAME for x in ours for y in theirs):
+                        yield ours, theirs
+
+    def _narrow(self) -> tuple[Side, Side]:
+        runs = self.a, self.b
+        agreeing, inputs = list(self._agreeing()), list(self._matched_inputs())
+        differing = [(r.a, r.b) for r in self.now.disagreeing]
+        matched, cones = [], []
+        for i, run in enumerate(runs):
+            whole = (seen for pair in agreeing for seen in pair[i] if _covers(run, seen))
+            matched.append({*run.refs(whole), *run.refs(seen for pair in inputs for seen in pair[i])})
+            cones.append(run.ancestors(run.refs(seen for pair in differing for seen in pair[i]), matched[i]))
+        self.matched = matched
+        # A boundary that differs but feeds no disagreeing result, or whose difference heals, is no origin.
+        crossed = [
+            c
+            for c in self.crossings
+            if not c.agrees(self.scale)
+            and cones[0].intersection(self.a.refs(c.a))
+            and cones[1].intersection(self.b.refs(c.b))
+        ]
+        candidates = [*((c.a, c.b) for c in crossed), *differing]
+        first = min(
+            candidates,
+            key=lambda pair: (not pair[1], min(self.b.refs(pair[1]) or self.a.refs(pair[0]), default=(0, 0))),
+        )
+        self.first_crossing = next((c for c in crossed if c.a is first[0]), None)
+        ours, theirs = (
+            Side(run, cones[i], run.ancestors(run.refs(first[i]), matched[i])) for i, run in enumerate(runs)
+        )
+        return ours, theirs
+
+    @cached_property
+    def unconfirmed(self) -> tuple[set[Ref], set[Ref]]:
+        """The suspects without those whose shadow, or a later one's, turns up in the other run."""
+        found = []
+        for side, other in (self.sides, self.sides[::-1]):
+            index = MarkIndex(op for op in other.run.ops.values() if op.site.step == self.step)
+            ops = side.run.ops
+            same = {ref for ref in side.suspects if ref in ops and ops[ref].norm and index.twins(ops[ref])}
+            last = {max(ref for ref in side.suspects if ref[1] == rank) for _, rank in side.suspects}
+            found.append(side.run.ancestors(last - same, same | (side.run.ancestors(last) - side.suspects)))
+        return found[0], found[1]
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """How the suspects' programs differ, apart from what dividing the batch accounts for."""
+        counted = self.alignment.counts[0] == self.alignment.counts[1] and self.a.ranks == self.b.ranks
+        for ours, theirs in (self.unconfirmed, (side.suspects for side in self.sides)):
+            found = programs.changes(self.a, ours, self.b, theirs, counted=counted)
+            found = [change for change in found if not self._expected(change)]
+            if found:
+                return found
+        return []
+
+    def _expected(self, change: Change) -> bool:
+        """Whether the change is the division by the number of parts, or the adding up of their gradients."""
+        parts = {
+            n
+            for run, calls in zip((self.a, self.b), self.alignment.counts, strict=True)
+            for n in (run.ranks, calls, calls / run.ranks)
+            if n
+        }
+        if parts <= {1}:
+            return False
+        for run, ref in ((self.a, change.a), (self.b, change.b)):
+            if ref is not None:
+                node = run.node(ref)
+                name, other = programs.op_name(node), dict(node.arguments).get("other")
+                averaging = name in ("div", "mul") and any(other in (n, 1 / n) for n in parts)
+                gathering = node.site.op.startswith("c10d.") or (
+                    name == "add" and node.site.phase == "backward"
+                )
+                if not (averaging or gathering or node.role is Role.MOVE):
+                    return False
+        return True
+
+
+def _covers(run: Run, seen: Observation) -> bool:
+    """Whether the observed tensor is all that its node wrote, and not a slice of it."""
+    refs = run.refs([seen])
+    whole = seen.kind not in (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT, Kind.WATCHED, Kind.OUTPUT)
+    return bool(refs) and (whole or math.prod(run.node(refs[0]).shape) <= seen.value.numel)
+
+
+class MarkIndex:
+    """Finds the results of one run that have the same shadow as a result of another."""
+
+    def __init__(self, ops: Iterable[OpRecord]) -> None:
+        self._by_sample: dict[tuple[int, str], list[OpRecord]] = defaultdict(list)
+        for op in ops:
+            if op.mark.shadow is not None:
+                self._by_sample[_coarse(op)].append(op)
+
+    def twins(self, op: OpRecord) -> list[OpRecord]:
+        if op.mark.shadow is None:
+            return []
+        return [other for other in self._by_sample.get(_coarse(op), ()) if _same_shadow(op, other)]
+
+
+def _coarse(op: OpRecord) -> tuple[int, str]:
+    return op.mark.sample, f"{op.mark.shadow:.4e}"
+
+
+def _same_shadow(x: OpRecord, y: OpRecord) -> bool:
+    error = sum(min(op.total.rel, 1e6) for op in (x, y) if op.total)
+    return abs((x.mark.shadow or 0) - (y.mark.shadow or 0)) <= (
+        gaps.AMPLIFIED * error + 1e-12
+    ) * measured_norm(x)
+
+
+def measured_norm(op: OpRecord) -> float:
+    """The norm of the elements behind the op's mark."""
+    measured = op.total.measured if op.total else op.own.measured
+    return op.norm * math.sqrt(min(1, measured / max(1, math.prod(op.shape))))

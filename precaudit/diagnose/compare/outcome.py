@@ -1,0 +1,47 @@
+"""What one line of reasoning concludes, before it is joined with the measurements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.records.comparison import Basis, Verdict
+from precaudit.records.ops import Site
+
+
+@dataclass(frozen=True)
+class Origin:
+    run: str
+    site: Site
+
+    @classmethod
+    def at(cls, run: Run, ref: Ref) -> "Origin":
+        return cls(run.label, run.site(ref))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    reason: str
+    """Ends the sentence that states the verdict."""
+    origin: Origin | None = None
+    difference: str | None = None
+    remedy: str | None = None
+    cause: str | None = None
+    basis: Basis = Basis.SHADOWS
+    amplifier: Site | None = None
+    evidence: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+
+def undetermined(
+    reason: str, remedy: str, origin: Origin | None = None, difference: str | None = None
+) -> Outcome:
+    return Outcome(Verdict.UNDETERMINED, reason, origin, difference, remedy, basis=Basis.NONE)
+
+
+def listed(items: Sequence[object], most: int = 4) -> str:
+    """`1, 2 and 3`."""
+    words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most} more")
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))

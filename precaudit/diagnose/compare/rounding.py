@@ -1,0 +1,256 @@
+"""Explaining a gap that is only rounding: which kind, where the bits part, and what amplifies it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from precaudit.diagnose import accuracy
+from precaudit.diagnose.compare import boundaries, gaps, programs
+from precaudit.diagnose.compare.locate import MarkIndex, measured_norm
+from precaudit.diagnose.compare.outcome import Origin, Outcome
+from precaudit.diagnose.compare.results import Result, StepResults
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.numerics.formats import FP32, Format, find_format
+from precaudit.records.comparison import Verdict
+from precaudit.records.graph import Role
+from precaudit.records.ops import OpRecord, Phase, Site
+from precaudit.records.values import Kind
+
+_AMPLIFICATION = 100
+_JUMP = 8
+_NORMALISING = ("addcdiv", "div", "sign", "_fused_adam", "_fused_adamw", "_fused_adagrad")
+
+
+class Rounding:
+    def __init__(self, a: Run, b: Run, steps: list[StepResults]) -> None:
+        self.a, self.b, self.steps = a, b, steps
+        results = [result for step in steps for result in step.results]
+        self.cones = (
+            a.ancestors(a.refs(seen for result in results for seen in result.a)),
+            b.ancestors(b.refs(seen for result in results for seen in result.b)),
+        )
+        self.ops = [
+            [run.ops[ref] for ref in sorted(cone) if ref in run.ops]
+            for run, cone in zip((a, b), self.cones, strict=True)
+        ]
+        self.parted = next((s for s in steps if not all(r.gap.identical for r in s.results)), steps[0])
+
+    def outcome(self) -> Outcome:
+        amplifier, said = next(self._amplifiers(), (None, None))
+        outcome = self._narrower() or self._reordered()
+        return replace(outcome, amplifier=amplifier, evidence=(*outcome.evidence, *filter(None, [said])))
+
+    def _narrower(self) -> Outcome | None:
+        """The first op at a place where the other run's narrowest format is wider."""
+        modules = [{op.site.module for op in ops} for ops in self.ops]
+        keys: list[Callable[[OpRecord], Hashable]] = [
+            lambda op: None,
+            lambda op: (op.site.module, op.site.phase, op.site.op),
+        ]
+        if modules[0] == modules[1]:
+            keys.append(lambda op: (op.site.module, op.site.phase))
+        found = []
+        for key in keys:
+            narrowest: list[dict[Hashable, Format]] = [{}, {}]
+            for table, ops in zip(narrowest, self.ops, strict=True):
+                for op in ops:
+                    table[key(op)] = min(table.get(key(op), fmt := accuracy.narrowest(op)), fmt, key=_width)
+            for index, run in enumerate((self.a, self.b)):
+                for op in self.ops[index]:
+                    fmt, other = accuracy.narrowest(op), narrowest[1 - index].get(key(op))
+                    if other is not None and _width(fmt) < _width(other):
+                        found.append((op.site.step, op.node, run.label, op, fmt, other))
+                        break
+        if not found:
+            return None
+        *_, label, op, fmt, other = min(found, key=lambda item: item[:3])
+        hidden = find_format(op.dtype) is FP32 and fmt is not FP32
+        return Outcome(
+            Verdict.REDUCED_PRECISION,
+            f"the mathematics is the same, and run {label} computes in {fmt.name} where the other uses {other.name}",
+            Origin(label, op.site),
+            f"{fmt.name} in {label} against {other.name}"
+            + (", although the tensors are fp32" if hidden else ""),
+            "Nothing is broken. For fp32 arithmetic, set torch.backends.cuda.matmul.fp32_precision and "
+            "torch.backends.cudnn.conv.fp32_precision to 'ieee'."
+            if hidden
+            else "Nothing is broken. If the gap matters, precaudit.advise finds the few modules to keep in fp32.",
+        )
+
+    def _reordered(self) -> Outcome:
+        origin, op = self._bits_part()
+        formats = sorted({accuracy.narrowest(op) for ops in self.ops for op in ops}, key=_width)
+        evidence = []
+        if formats and formats[0] is FP32:
+            evidence.append("No op of either run used TF32 or any other format narrower than fp32.")
+        evidence += self._within_bounds(origin)
+        detail = "the bits first part here"
+        if op is not None and op.own.measured:
+            detail += f"; its own error is {op.own.ulp_median:.2g} ULP at the median"
+        return Outcome(
+            Verdict.REDUCTION_ORDER,
+            "the mathematics and the formats are the same, and only the order of operations differs",
+            origin,
+            detail if origin else None,
+            "Nothing is broken. Equal bits need the same batch sizes, kernels, thread counts and world size.",
+            evidence=(*evidence, *self._whole_ulps()),
+        )
+
+    def _within_bounds(self, origin: Origin | None) -> list[str]:
+        there = [op for ops in self.ops for op in ops if origin and op.site.module == origin.site.module]
+        bounds = [op.bound.worst_case for op in there if op.bound]
+        if not origin or not bounds or not origin.site.module:
+            return []
+        if max(bounds) > 1:
+            return [f"An op in {origin.site.module} is beyond its error bound: see the runs' findings."]
+        return [
+            f"In {origin.site.module}, all {len(bounds)} op results that have an error bound are within it."
+        ]
+
+    def _whole_ulps(self) -> Iterator[str]:
+        """Why the same few differences keep turning up, shown on a result that is small enough to be kept whole."""
+        for result in self.parted.results:
+            x, y = result.vectors
+            fmt = find_format(x.dtype)
+            whole = x.digest is not None and len(result.a) == 1 and result.a[0].value.numel == len(x.real) > 1  # type: ignore[arg-type]
+            if (
+                whole
+                and fmt
+                and not result.gap.identical
+                and not result.combined
+                and result.gap.relative(result.gap.real or 0) < 64 * fmt.eps
+            ):
+                pairs = [(p, q) for p, q in zip(x.real, y.real, strict=True) if p != q]  # type: ignore[arg-type]
+                steps = sorted(abs(p - q) / _ulp(min(abs(p), abs(q)), fmt) for p, q in pairs)
+                if steps:
+                    yield (
+                        f"Differences are whole numbers of ULPs, which is why the same few recur: in {result.name}, "
+                        f"{len(steps)} of {result.a[0].value.numel} elements differ, by {steps[len(steps) // 2]:.0f} ULP at the median."
+                    )
+                    return
+
+    def _twins(self, index: int, step: int) -> Iterator[tuple[OpRecord, bool | None]]:
+        """Each op of a step, and whether the other run has its bits; None if it does not have its shadow either."""
+        others = MarkIndex(op for op in self.ops[1 - index] if op.site.step == step)
+        for op in self.ops[index]:
+            if op.site.step == step and op.norm:
+                twins = others.twins(op)
+                same = (abs(op.mark.real - twin.mark.real) <= 1e-14 * measured_norm(op) for twin in twins)
+                yield op, any(same) if twins else None
+
+    def _bits_part(self) -> tuple[Origin | None, OpRecord | None]:
+        b, step = self.b, self.parted
+        refs = [(op.node, op.site.rank) for op, same in self._twins(1, step.step) if same is False]
+        for crossing in boundaries.crossings(self.a, b, step.alignment):
+            scaled = crossing.backward and not crossing.agrees()
+            refs += b.refs(crossing.b) if not crossing.same_bits and not scaled else []
+        refs += b.refs(seen for result in step.results if not result.gap.identical for seen in result.b)
+        if not refs:
+            return None, None
+        ref = min(refs)
+        # A copy, or the adding up of gradients, only shows a difference that the op before it made.
+        while (b.node(ref).role in (Role.MOVE, Role.CAST) or _is_bookkeeping(b, ref)) and b.inputs(ref):
+            ref = max(b.inputs(ref))
+        return Origin.at(b, ref), b.ops.get(ref)
+
+    def precision_share(self) -> float | None:
+        """Errors that both runs make alike cancel, so only the ops without a twin of the same bits count."""
+        totals: dict[bool, float] = defaultdict(float)
+        for index in (0, 1):
+            for op, same in self._twins(index, self.parted.step):
+                if not same and 0 < op.own.rel < math.inf and not accuracy.is_noise(op):
+                    shares = accuracy.shares(op)
+                    for cause, part in shares.items():
+                        weight = min(op.own.rel, 1) ** 2 / (sum(shares.values()) or 1)
+                        totals[cause is accuracy.Cause.PRECISION] += part * weight
+        return totals[True] / sum(totals.values()) if 0 < sum(totals.values()) < math.inf else None
+
+    def _amplifiers(self) -> Iterator[tuple[Site, str]]:
+        yield from self._flips()
+        for step in self.steps:
+            if not self.a.summarised(step.step) and not self.b.summarised(step.step):
+                yield from self._optimizer(step)
+
+    def _flips(self) -> Iterator[tuple[Site, str]]:
+        for run, cone in zip((self.b, self.a), self.cones[::-1], strict=True):
+            flipped = {ref for ref in cone if run.node(ref).role is Role.DECISION and run.node(ref).flips}
+            for ref in sorted(cone) if flipped else ():
+                for decision in flipped.intersection(run.inputs(ref)):
+                    before = max(map(run.error, [*run.inputs(decision), *run.inputs(ref)]), default=0)
+                    if run.error(ref) > _JUMP * before > 0:
+                        yield run.site(decision), flip_sentence(run, decision)
+
+    def _optimizer(self, step: StepResults) -> Iterator[tuple[Site, str]]:
+        """An update whose gap is far larger, for its size, than that of the gradients."""
+        gradients, parameters = step.of_kind(Kind.GRADIENT), step.of_kind(Kind.PARAMETER)
+        gradient_gap = _pooled(gradients)
+        moves = [(result, self._moved(result)) for result in parameters]
+        update = math.hypot(*(moved for _, moved in moves))
+        if not gradient_gap or not update or not math.isfinite(gradient_gap):
+            return
+        worst = max(parameters, key=lambda result: result.gap.real or 0)
+        fmt = min(filter(None, (find_format(v.dtype) for v in worst.vectors)), key=_width, default=FP32)
+        gap = worst.gap.real or 0
+        if gap / update > _AMPLIFICATION * gradient_gap and gap > 16 * fmt.eps * worst.gap.size:
+            ref = update_op(self.b, self.b.refs(worst.b))
+            if ref is not None:
+                yield (
+                    self.b.site(ref),
+                    (
+                        f"The optimizer amplified it: the gradients are {gradient_gap:.1e} apart, but {worst.name} is "
+                        f"{worst.gap.relative(gap):.1e} apart after step {step.step}. Dividing by a gradient's own "
+                        "size turns the noise around a true zero into a full step."
+                    ),
+                )
+
+    def _moved(self, result: Result) -> float:
+        before = self.a.state(Kind.PARAMETER, result.name, result.step - 1)
+        old, new = gaps.replicas(before)[0].shadow if before else None, result.vectors[0].shadow
+        return gaps.norm(new - old) if old is not None and new is not None and old.shape == new.shape else 0.0
+
+
+def update_op(run: Run, refs: list[Ref]) -> Ref | None:
+    """The op of a parameter's update that divides by the gradient's size or takes its sign."""
+    todo, seen = refs[:1], set()
+    while todo:
+        ref = todo.pop(0)
+        if (
+            run.site(ref).phase is Phase.OPTIMIZER
+            and ref not in seen
+            and run.site(ref).step == run.site(refs[0]).step
+        ):
+            node = run.node(ref)
+            if programs.op_name(node) in _NORMALISING and "other" not in dict(node.arguments):
+                return ref
+            seen.add(ref)
+            todo += run.inputs(ref)
+    return None
+
+
+def flip_sentence(run: Run, ref: Ref) -> str:
+    node = run.node(ref)
+    return f"Rounding changed {node.flips:,} of {math.prod(node.shape):,} choices of {node.site.op} in run {run.label}."
+
+
+def _is_bookkeeping(run: Run, ref: Ref) -> bool:
+    node = run.node(ref)
+    return (
+        node.site.phase is Phase.BACKWARD
+        and programs.op_name(node) == "add"
+        and len(node.inputs) == 2
+        and node.site.op.endswith("_")
+    )
+
+
+def _pooled(results: list[Result]) -> float:
+    size = math.hypot(*(result.gap.size for result in results))
+    return math.hypot(*(result.gap.real or 0 for result in results)) / size if size else 0.0
+
+
+def _width(fmt: Format) -> tuple[int, int]:
+    return fmt.precision, fmt.emax
+
+
+def _ulp(x: float, fmt: Format) -> float:
+    return fmt.eps * 2.0 ** max(math.frexp(x)[1] - 1 if x else fmt.emin, fmt.emin)

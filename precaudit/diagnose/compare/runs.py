@@ -1,0 +1,134 @@
+"""One side of a comparison: the traces of all its ranks, indexed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+
+from precaudit.errors import UsageError
+from precaudit.records.graph import Node, Role
+from precaudit.records.ops import OpRecord, Site
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import Kind, Observation
+
+Ref = tuple[int, int]
+"""A node's key and its rank. Sorting gives the order of execution."""
+
+
+class Run:
+    def __init__(self, label: str, traces: Sequence[TraceRecord]) -> None:
+        self.label = label
+        self.traces = _by_rank(label, traces)
+        self.first = self.traces[min(self.traces)]
+        self.steps = self.first.steps
+        self.own_only = any(trace.own_only for trace in traces)
+        self._seen: dict[tuple[Kind, int], dict[str, list[Observation]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for trace in self.traces.values():
+            for seen in trace.observations:
+                step = 0 if seen.kind in (Kind.START, Kind.SOURCE) else seen.site.step
+                self._seen[seen.kind, step][seen.name].append(seen)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.traces)
+
+    def seen(self, kind: Kind, step: int = 0) -> dict[str, list[Observation]]:
+        """By name, in the order of ranks and then of time. Starting values and sources count as step 0."""
+        return dict(self._seen.get((kind, step), {}))
+
+    def state(self, kind: Kind, name: str, step: int) -> list[Observation]:
+        """A parameter or buffer after a step. It is observed only when it has been written."""
+        for earlier in range(step, -1, -1):
+            if found := self._seen.get((kind, earlier), {}).get(name):
+                return found
+        return self._seen.get((Kind.START, 0), {}).get(name, [])
+
+    def rename(self, names: dict[str, str]) -> None:
+        """Know parameters and buffers by the other run's names."""
+        for (kind, _), named in self._seen.items():
+            if kind in (Kind.START, Kind.GRADIENT, Kind.PARAMETER, Kind.BUFFER):
+                moved = {names[name]: named.pop(name) for name in names if name in named}
+                named.update(moved)
+
+    def summarised(self, step: int) -> bool:
+        return any(trace.steps[step].summarised for trace in self.traces.values())
+
+    def has(self, ref: Ref) -> bool:
+        return ref[1] in self.traces and ref[0] in self.traces[ref[1]].nodes
+
+    def node(self, ref: Ref) -> Node:
+        return self.traces[ref[1]].nodes[ref[0]]
+
+    def site(self, ref: Ref) -> Site:
+        return self.node(ref).site
+
+    def inputs(self, ref: Ref) -> list[Ref]:
+        return [earlier for key in self.node(ref).inputs if self.has(earlier := (key, ref[1]))]
+
+    def nodes(self) -> Iterator[tuple[Ref, Node]]:
+        for rank, trace in self.traces.items():
+            for key, node in trace.nodes.items():
+                yield (key, rank), node
+
+    def refs(self, observations: Iterable[Observation]) -> list[Ref]:
+        found = ((seen.node, seen.site.rank) for seen in observations if seen.node is not None)
+        return [ref for ref in found if self.has(ref)]
+
+    @cached_property
+    def ops(self) -> dict[Ref, OpRecord]:
+        return {(op.node, rank): op for rank, trace in self.traces.items() for op in trace.ops}
+
+    def error(self, ref: Ref) -> float:
+        """The relative error of a node's value against its shadow."""
+        op = self.ops.get(ref)
+        return op.total.rel if op and op.total else 0.0
+
+    def ancestors(self, refs: Iterable[Ref], stop: Collection[Ref] = ()) -> set[Ref]:
+        """`refs` and all that they were computed from, without the nodes in `stop` or what lies behind those."""
+        found = set(refs)
+        todo = list(found)
+        while todo:
+            for earlier in self.inputs(todo.pop()):
+                if earlier not in found and earlier not in stop:
+                    found.add(earlier)
+                    todo.append(earlier)
+        return found
+
+    @cached_property
+    def derived(self) -> set[Ref]:
+        """The nodes that depend on a parameter or buffer."""
+        found: set[Ref] = set()
+        for ref, node in self.nodes():
+            if node.role is Role.STATE or any((key, ref[1]) in found for key in node.inputs):
+                found.add(ref)
+        return found
+
+
+def _by_rank(label: str, traces: Sequence[TraceRecord]) -> dict[int, TraceRecord]:
+    if not traces:
+        raise UsageError(f"run {label} has no traces")
+    sizes = sorted({trace.world_size for trace in traces})
+    if len(sizes) > 1:
+        raise UsageError(f"the traces of run {label} come from different jobs: their world sizes are {sizes}")
+    counts = Counter(trace.rank for trace in traces)
+    if repeated := [rank for rank, count in counts.items() if count > 1]:
+        raise UsageError(
+            f"run {label} has several traces of rank {repeated[0]}; give one for each rank of one job"
+        )
+    missing = [rank for rank in range(sizes[0]) if rank not in counts]
+    if missing and (len(traces) > 1 or _communicated(traces[0])):
+        listed = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
+        raise UsageError(
+            f"run {label} had {sizes[0]} ranks, but the trace of rank {listed} is missing; "
+            "pass a list with one trace for each rank, or the folder that holds them"
+        )
+    if len({len(trace.steps) for trace in traces}) > 1:
+        steps = ", ".join(f"rank {trace.rank}: {len(trace.steps)}" for trace in traces)
+        raise UsageError(f"the ranks of run {label} traced different numbers of steps ({steps})")
+    return {trace.rank: trace for trace in sorted(traces, key=lambda trace: trace.rank)}
+
+
+def _communicated(trace: TraceRecord) -> bool:
+    """A rank that exchanged nothing with the others, such as a reference run on rank 0, can stand alone."""
+    return any(node.site.op.startswith("c10d.") for node in trace.nodes.values())

@@ -1,0 +1,222 @@
+"""The order in which a comparison is decided."""
+
+from dataclasses import replace
+
+from precaudit.diagnose.compare import boundaries, causes, evidence, inputs, voids
+from precaudit.diagnose.compare.gaps import Relation
+from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.outcome import Outcome, undetermined
+from precaudit.diagnose.compare.results import StepResults, compare_step
+from precaudit.diagnose.compare.rounding import Rounding
+from precaudit.diagnose.compare.runs import Run
+from precaudit.diagnose.compare.start import match_start
+from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, Verdict
+from precaudit.records.graph import Role
+
+_OPENINGS = {
+    Verdict.IDENTICAL: "Identical",
+    Verdict.REDUCTION_ORDER: "Rounding, not a bug",
+    Verdict.REDUCED_PRECISION: "Rounding, not a bug",
+    Verdict.DIFFERENT_INPUTS: "Not rounding",
+    Verdict.DIFFERENT_RANDOMNESS: "Not rounding",
+    Verdict.DIFFERENT_MATH: "Not rounding, but different mathematics",
+    Verdict.UNDETERMINED: "Undetermined",
+}
+
+
+def compare_runs(a: Run, b: Run) -> ComparisonRecord:
+    start = match_start(a, b)
+    steps = [compare_step(a, b, start, step) for step in range(min(len(a.steps), len(b.steps)))]
+    results = [result for step in steps for result in step.results]
+    failing = next((i for i, step in enumerate(steps) if step.disagreeing), None)
+    scene = rounding = None
+    if not results:
+        remedy = "Trace the same model in both runs, or mark the values to compare with precaudit.watch(name, value)."
+        outcome = undetermined("the traces have no result in common", remedy)
+    elif all(result.gap.identical for result in results):
+        outcome = Outcome(Verdict.IDENTICAL, "every compared result has the same bits", basis=Basis.BITS)
+    elif a.own_only or b.own_only:
+        outcome = undetermined(
+            "the bits differ, and a trace with own_only=True has no shadows to tell why",
+            "Trace both runs without own_only.",
+        )
+    elif failing is None:
+        rounding = Rounding(a, b, steps)
+        outcome = rounding.outcome()
+    elif a.summarised(failing) or b.summarised(failing):
+        reason = f"the runs agree in every step that was kept in detail, and differ in step {failing}, which is summarised"
+        outcome = undetermined(
+            reason, "Trace with more detailed_steps, or start both traces later from one checkpoint."
+        )
+    else:
+        scene = Scene(a, b, start, steps[: failing + 1])
+        outcome = _explain(scene, steps)
+    if outcome.verdict in EQUIVALENT:
+        outcome = _unfinished(a, b) or outcome
+    if outcome.verdict in (Verdict.REDUCTION_ORDER, Verdict.REDUCED_PRECISION):
+        rounding = rounding or Rounding(a, b, steps)
+    return _record(a, b, steps, outcome, scene, rounding)
+
+
+def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
+    """Why the shadows disagree: inputs, randomness, rounding that reached the shadows, and only then mathematics."""
+    mismatches = inputs.mismatches(scene)
+    by_relation = {mismatch.relation: mismatch for mismatch in reversed(mismatches)}
+    if different := by_relation.get(Relation.DIFFERENT):
+        return _made_inside(scene, different) or different.different()
+    if random := inputs.randomness(scene):
+        return random
+    if near := by_relation.get(Relation.NEAR) or by_relation.get(Relation.REARRANGED):
+        return near.unclear()
+    if rounded := by_relation.get(Relation.ROUNDED):
+        return voids.rounded_inputs(scene, steps, rounded)
+    if (
+        void := voids.skipped_update(scene, steps)
+        or voids.unaudited(scene)
+        or voids.forced_flip(scene, steps)
+        or voids.drifted(scene, steps)
+    ):
+        return void
+    if not any(result.gap.differs for result in scene.now.results):
+        return _too_close(scene, steps)
+    cause = causes.shown(scene)
+    if cause and cause.cause != "gradient_scale":
+        return cause
+    if unclear := by_relation.get(None):
+        return cause or unclear.unclear()
+    void = voids.escaped_scalar(scene, steps) or voids.rounded_constant(scene)
+    return void or cause or voids.flipped_escape(scene) or _other_mathematics(scene)
+
+
+def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
+    """An input that differs may not have come from outside: the run drew it, or Python computed it from results."""
+    run = mismatch.side.run
+    refs = run.refs([mismatch.seen])
+    behind = run.ancestors(refs)
+    if any(run.node(ref).role is Role.DRAW for ref in behind):
+        return inputs.randomness(scene)
+    made = max(
+        (ref for ref in behind if run.node(ref).role in (Role.SOURCE, Role.CONSTANT, Role.ADOPTED)),
+        default=None,
+    )
+    left = [
+        (ref, node)
+        for ref, node in run.nodes()
+        if node.role is Role.ESCAPE and made and ref[1] == made[1] and ref < made
+    ]
+    if "float" not in mismatch.seen.value.dtype:
+        return voids.flipped_escape(scene) if left else None
+    error = max((run.error(source) for ref, node in left for source in run.inputs(ref)), default=0.0)
+    if 0 < mismatch.gap <= 100 * error:
+        reason = (
+            "an input differs by about the rounding error of values that left for NumPy or Python before it"
+        )
+        return undetermined(
+            reason,
+            "Keep that computation in PyTorch, where the shadow can follow it.",
+            mismatch.origin,
+            mismatch.detail,
+        )
+    return None
+
+
+def _too_close(scene: Scene, steps: list[StepResults]) -> Outcome:
+    """A gap barely over the tolerance is settled by an op's arguments, or not at all."""
+    if scene.changes and scene.changes[0].arguments and not voids.escaped_scalar(scene, steps):
+        return _other_mathematics(scene)
+    worst = max(scene.now.results, key=lambda result: result.gap.excess)
+    return undetermined(
+        f"the shadows of {worst.name} differ by {worst.gap.excess:.2g} times what fp64 rounding explains, which is too close to call",
+        "Compare the two programs in fp32, where the tolerance is tightest.",
+        causes.origin_of(scene)[0],
+    )
+
+
+def _other_mathematics(scene: Scene) -> Outcome:
+    origin, difference = causes.origin_of(scene)
+    if (
+        all(result.guessed for result in scene.now.disagreeing)
+        and not scene.first_crossing
+        and not scene.changes
+    ):
+        name = scene.now.disagreeing[0].name
+        return undetermined(
+            f"neither the mean nor the sum of the parts of {name} fits",
+            "Watch a value with one row for each example, or run backward so that gradients are compared.",
+        )
+    reason = "the gap would remain in exact arithmetic"
+    if scene.changes and scene.changes[0].arguments:
+        return Outcome(
+            Verdict.DIFFERENT_MATH,
+            "an op has other arguments",
+            origin,
+            difference,
+            "Pass the same arguments in both runs.",
+            "different_arguments",
+        )
+    remedy = "Compare what the two runs compute at that line; everything it reads from other modules agrees."
+    if (
+        scene.alignment.split
+        and origin
+        and origin.site.phase == "backward"
+        and not scene.changes
+        and scene.first_crossing is not scene.top
+    ):
+        reason = "a backward pass is not additive, so the gradients of the parts do not add up to the whole batch's"
+        remedy = "Make that backward linear in its incoming gradient and local to each row, or apply it after the gradients are summed."
+        return Outcome(
+            Verdict.DIFFERENT_MATH,
+            reason,
+            origin,
+            difference,
+            remedy,
+            "non_additive_backward" if scene.first_crossing else None,
+        )
+    return Outcome(Verdict.DIFFERENT_MATH, reason, origin, difference, remedy)
+
+
+def _unfinished(a: Run, b: Run) -> Outcome | None:
+    """Agreement so far is no verdict on runs of which one goes on training."""
+    for run in (a, b):
+        if error := next((trace.error for trace in run.traces.values() if trace.error), None):
+            if len(a.steps) != len(b.steps) or a.steps[-1].backward != b.steps[-1].backward:
+                return undetermined(
+                    f"the results in common agree, but run {run.label} ended early",
+                    "Fix that error and trace again.",
+                    None,
+                    error,
+                )
+    updates = [sum(step.updated or step.skipped for step in run.steps) for run in (a, b)]
+    if updates[0] != updates[1] and all(any(step.backward for step in run.steps) for run in (a, b)):
+        reason = f"the results in common agree, but a updates its parameters {updates[0]} times and b {updates[1]} times"
+        return undetermined(reason, "Trace the same number of optimizer steps in both runs.")
+    return None
+
+
+def _record(
+    a: Run, b: Run, steps: list[StepResults], outcome: Outcome, scene: Scene | None, rounding: Rounding | None
+) -> ComparisonRecord:
+    deciding = scene.now if scene else rounding.parted if rounding else steps[0]
+    crossings = scene.crossings if scene else boundaries.crossings(a, b, deciding.alignment)
+    top = boundaries.top_gradient(crossings)
+    scale = scene.scale if scene else (top and boundaries.uniform_scale(top)) or 1.0
+    if outcome.verdict is Verdict.UNDETERMINED:
+        outcome = replace(outcome, basis=Basis.NONE)
+    return ComparisonRecord(
+        verdict=outcome.verdict,
+        basis=outcome.basis,
+        summary=f"{_OPENINGS[outcome.verdict]}: {outcome.reason}.",
+        cause=outcome.cause,
+        origin=outcome.origin.site if outcome.origin else None,
+        origin_run=outcome.origin.run if outcome.origin else None,
+        amplifier=outcome.amplifier,
+        difference=outcome.difference,
+        evidence=(*outcome.evidence, *evidence.across_parts(a, b, deciding)),
+        remedy=outcome.remedy,
+        warnings=tuple(evidence.warnings(a, b, steps, outcome)),
+        values=tuple(result.record() for step in steps for result in step.results),
+        boundaries=tuple(crossing.record(scale) for crossing in crossings),
+        skipped=(*outcome.skipped, *evidence.skipped(a, b, steps)),
+        environment=tuple(evidence.environment(a, b)),
+        precision_share=rounding.precision_share() if rounding and outcome.verdict in EQUIVALENT else None,
+    )

@@ -1,0 +1,95 @@
+"""The outcome of comparing two runs."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from precaudit.records.ops import Phase, Site
+from precaudit.records.plain import Record
+from precaudit.records.values import Kind
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    REDUCTION_ORDER = "reduction_order"
+    REDUCED_PRECISION = "reduced_precision"
+    DIFFERENT_INPUTS = "different_inputs"
+    DIFFERENT_RANDOMNESS = "different_randomness"
+    DIFFERENT_MATH = "different_math"
+    UNDETERMINED = "undetermined"
+
+
+EQUIVALENT = frozenset({Verdict.IDENTICAL, Verdict.REDUCTION_ORDER, Verdict.REDUCED_PRECISION})
+"""The verdicts that mean no more than rounding."""
+
+
+class Basis(StrEnum):
+    BITS = "bits"
+    SHADOWS = "shadows"
+    STRUCTURE = "structure"
+    """The shadows could not decide, but both runs executed the same program."""
+    NONE = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class ValueGap(Record):
+    """One result in both runs. Figures are L2 norms relative to the result's; the shadows' are None without any."""
+
+    kind: Kind
+    name: str
+    step: int
+    real_gap: float | None
+    """None if only the bits could be compared, and they differ."""
+    shadow_gap: float | None
+    tolerance: float | None
+    """The largest gap between the shadows that fp64 rounding explains."""
+    error_a: float | None
+    """How far run a's real value is from its own shadow."""
+    error_b: float | None
+    norm: float
+    identical: bool
+    agrees: bool
+    combined: str | None = None
+    """How the values of several ranks or micro-batches were made into one: "concatenation", "mean", "sum"."""
+
+
+@dataclass(frozen=True, slots=True)
+class BoundaryGap(Record):
+    """What crossed one module's boundary in both runs, in the step that decided the verdict."""
+
+    name: str
+    """The module's name, then `<in>` or `<out>`. In the backward phase, that tensor's gradient."""
+    module: str
+    phase: Phase
+    shadow_gap: float
+    error: float
+    """The larger of the two runs' errors against their own shadows."""
+    agrees: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ComparisonRecord(Record):
+    verdict: Verdict
+    basis: Basis
+    summary: str
+    """The verdict in one plain sentence."""
+    cause: str | None = None
+    origin: Site | None = None
+    """Where the deciding difference starts."""
+    origin_run: str | None = None
+    """The run that `origin` is in: "a" or "b"."""
+    amplifier: Site | None = None
+    """Where a small difference turns large."""
+    difference: str | None = None
+    """What differs at the origin."""
+    evidence: tuple[str, ...] = ()
+    remedy: str | None = None
+    warnings: tuple[str, ...] = ()
+    values: tuple[ValueGap, ...] = ()
+    boundaries: tuple[BoundaryGap, ...] = ()
+    skipped: tuple[str, ...] = ()
+    """What was not compared, and why."""
+    environment: tuple[tuple[str, str, str], ...] = ()
+    """Each setting that differs: its name, and its value in a and in b."""
+    precision_share: float | None = None
+    """For a rounding verdict: of the squared error that the ops which differ add, the share that is reduced
+    precision. The rest is reduction order."""

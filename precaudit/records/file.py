@@ -1,0 +1,99 @@
+"""Writing the trace file, and its limits. `docs/file-format.md` describes the format."""
+
+import json
+import os
+import uuid
+import zipfile
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from precaudit.errors import TraceFileError
+from precaudit.records.plain import plain
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import Observation, Value
+
+FORMAT, VERSION = "precaudit trace", 1
+SUFFIX = ".precaudit"
+HEADER, RECORDS, ARRAYS = "header.json", "records.json", "arrays.safetensors"
+LIMITS = {HEADER: 1 << 12, RECORDS: 1 << 29, ARRAYS: 1 << 30}
+"""The most bytes that each member may unpack to."""
+
+ARRAY_FIELDS = ("real", "shadow", "real_rows", "shadow_rows")
+OBSERVATION_LISTS = ("observations", "replicas_differ")
+
+
+class _Values:
+    """The distinct values of a trace, with their arrays laid end to end."""
+
+    def __init__(self) -> None:
+        self.stored: list[dict[str, Any]] = []
+        self.arrays = [np.zeros(0)]
+        self._index: dict[int, int] = {}
+        self._length = 0
+
+    def observation(self, seen: Observation) -> dict[str, Any]:
+        if id(seen.value) not in self._index:
+            self._index[id(seen.value)] = len(self.stored)
+            self.stored.append({f.name: self._field(seen.value, f.name) for f in fields(Value)})
+        rest = {f.name: plain(getattr(seen, f.name)) for f in fields(seen) if f.name != "value"}
+        return rest | {"value": self._index[id(seen.value)]}
+
+    def _field(self, value: Value, name: str) -> Any:
+        item = getattr(value, name)
+        if name not in ARRAY_FIELDS or item is None:
+            return plain(item)
+        self.arrays.append(item.ravel())
+        self._length += item.size
+        return {"start": self._length - item.size, "shape": list(item.shape)}
+
+
+def _members(trace: TraceRecord) -> dict[str, bytes]:
+    values = _Values()
+    body = {name: [values.observation(seen) for seen in getattr(trace, name)] for name in OBSERVATION_LISTS}
+    body |= {f.name: plain(getattr(trace, f.name)) for f in fields(trace) if f.name not in body}
+    body["values"] = values.stored
+    return {
+        HEADER: json.dumps({"format": FORMAT, "version": VERSION}).encode(),
+        RECORDS: _encode(body),
+        ARRAYS: safetensors.numpy.save({"numbers": np.concatenate(values.arrays)}),
+    }
+
+
+def _encode(body: Any) -> bytes:
+    # A file name that is not valid UTF-8 holds surrogates, which no strict JSON reader accepts.
+    return json.dumps(body, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode(
+        errors="replace"
+    )
+
+
+def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
+    """Write beside the target and then rename, so that a failure leaves any old file whole."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise TraceFileError(f"cannot save the trace to {path}: it is a folder or a device, not a file")
+    members = _members(trace)
+    for name, content in members.items():
+        if len(content) > LIMITS[name]:
+            raise TraceFileError(
+                f"cannot save the trace to {path}: {name} would take {len(content) >> 20} MiB, and the limit is "
+                f"{LIMITS[name] >> 20} MiB; trace with fewer detailed_steps"
+            )
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "xb") as file:
+                with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+                    for name, content in members.items():
+                        archive.writestr(name, content, zipfile.ZIP_STORED if name == ARRAYS else None)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise TraceFileError(f"cannot save the trace to {path}: {error.strerror or error}") from error

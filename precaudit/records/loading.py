@@ -1,0 +1,194 @@
+"""Reading the trace file. It holds only JSON and numbers, so loading never runs code."""
+
+import json
+import math
+import os
+import zipfile
+import zlib
+from dataclasses import field, fields, make_dataclass, replace
+from functools import cache
+from typing import Annotated, Any
+
+import numpy as np
+import safetensors.numpy
+from pydantic import FailFast, Field, TypeAdapter, ValidationError
+
+from precaudit.errors import TraceFileError
+from precaudit.numerics.formats import FORMATS, find_format
+from precaudit.records import file
+from precaudit.records.graph import Node
+from precaudit.records.ops import ULP_BINS, OpRecord, Unaudited
+from precaudit.records.trace import Step, TraceRecord
+from precaudit.records.values import WHOLE, Kind, Observation, Value
+
+_MAX_RATIO = 500
+"""No real trace packs this well; a file that does is built to exhaust memory."""
+_MAX_RANKS = 1 << 20
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+class _Invalid(Exception):
+    pass
+
+
+def load(path: str | os.PathLike[str]) -> TraceRecord:
+    try:
+        if not os.path.isfile(path):
+            raise _Invalid("it is a folder" if os.path.isdir(path) else "there is no such file")
+        if os.path.getsize(path) > sum(file.LIMITS.values()):
+            raise _Invalid(f"it is larger than the limit of {sum(file.LIMITS.values()) >> 20} MiB")
+        with zipfile.ZipFile(path) as archive:
+            _check_header(_member(archive, file.HEADER))
+            records, arrays = _member(archive, file.RECORDS), _member(archive, file.ARRAYS)
+        trace = _assemble(_schema().validate_json(records), safetensors.numpy.load(arrays).get("numbers"))
+        _check(trace)
+        return trace
+    except _Invalid as error:
+        reason = str(error)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        reason = f"it is damaged ({'.'.join(map(str, first['loc'])) or file.RECORDS}: {first['msg']})"
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        reason = f"it is truncated, damaged or not a precaudit trace ({error})"
+    except OSError as error:
+        reason = error.strerror or str(error)
+    except (safetensors.SafetensorError, ValueError, KeyError, OverflowError, RuntimeError) as error:
+        reason = f"it is damaged ({error})"
+    raise TraceFileError(f"cannot load {os.fspath(path)}: {reason}")
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    if name not in archive.namelist():
+        raise _Invalid(f"it is not a precaudit trace (the archive has no {name})")
+    info = archive.getinfo(name)
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise _Invalid(f"it is not a precaudit trace ({name} uses another compression)")
+    if info.file_size > file.LIMITS[name]:
+        raise _Invalid(f"{name} unpacks to {info.file_size:,} bytes, over the limit of {file.LIMITS[name]:,}")
+    if info.file_size > max(1 << 20, _MAX_RATIO * info.compress_size):
+        raise _Invalid(f"{name} unpacks to over {_MAX_RATIO} times its size, which is the limit")
+    with archive.open(info) as member:
+        return member.read(info.file_size + 1)
+
+
+def _check_header(content: bytes) -> None:
+    header = json.loads(content)
+    if not isinstance(header, dict) or header.get("format") != file.FORMAT:
+        raise _Invalid("it is not a precaudit trace")
+    version = header.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise _Invalid(f"it is damaged (its format version is {version!r})")
+    if version > file.VERSION:
+        raise _Invalid(
+            f"its format version {version} is newer than this release's {file.VERSION}; upgrade precaudit"
+        )
+
+
+def _mirror(record: Any, **changed: Any) -> Any:
+    """A dataclass like `record`, with some fields in their stored form."""
+    kept = [
+        (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
+        for f in fields(record)
+        if f.name not in changed
+    ]
+    return make_dataclass(record.__name__, [*kept, *changed.items()], kw_only=True)
+
+
+def _many(item: Any) -> Any:
+    return Annotated[list[item], FailFast()]
+
+
+@cache
+def _schema() -> TypeAdapter[Any]:
+    count = Annotated[int, Field(ge=0)]
+    span = make_dataclass("Span", [("start", count), ("shape", Annotated[list[count], Field(max_length=2)])])
+    observations = _many(_mirror(Observation, value=count))
+    return TypeAdapter(
+        _mirror(
+            TraceRecord,
+            ops=_many(OpRecord),
+            unaudited=_many(Unaudited),
+            steps=_many(Step),
+            values=_many(_mirror(Value, **dict.fromkeys(file.ARRAY_FIELDS, span | None))),
+            **dict.fromkeys(file.OBSERVATION_LISTS, observations),
+        )
+    )
+
+
+def _assemble(stored: Any, numbers: Any) -> TraceRecord:
+    if numbers is None or numbers.dtype != np.float64 or numbers.ndim != 1:
+        raise _Invalid("it is damaged (its arrays are missing)")
+
+    def array(span: Any) -> Any:
+        return span and numbers[span.start : span.start + math.prod(span.shape)].reshape(span.shape)
+
+    parts = vars(stored)
+    values = [
+        Value(**vars(value) | {name: array(getattr(value, name)) for name in file.ARRAY_FIELDS})
+        for value in parts.pop("values")
+    ]
+    for name in file.OBSERVATION_LISTS:
+        _require(all(seen.value < len(values) for seen in parts[name]), "an observation has no value")
+        parts[name] = [Observation(**vars(seen) | {"value": values[seen.value]}) for seen in parts[name]]
+    parts["nodes"] = {key: _with_floats(node) for key, node in parts["nodes"].items()}
+    return TraceRecord(**parts)
+
+
+def _with_floats(node: Node) -> Node:
+    """An argument may be a string, so validation leaves "NaN" and the infinities as strings."""
+    if not any(value in _NOT_FINITE for _, value in node.arguments):
+        return node
+    arguments = tuple((name, _NOT_FINITE.get(str(value), value)) for name, value in node.arguments)
+    return replace(node, arguments=arguments)
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise _Invalid(f"it is damaged ({otherwise})")
+
+
+def _check(trace: TraceRecord) -> None:
+    """What reports and `compare` rely on beyond the types."""
+    _require(0 <= trace.rank < trace.world_size <= _MAX_RANKS, "its rank is not within its world size")
+    _require(bool(trace.steps), "it has no steps")
+    for item in (*trace.ops, *trace.nodes.values(), *trace.observations, *trace.replicas_differ):
+        _require(0 <= item.site.step < len(trace.steps), "a record is in a step that does not exist")  # type: ignore[attr-defined]
+    for key, node in trace.nodes.items():
+        _require(all(earlier < key for earlier in node.inputs), "a node depends on a later one")
+    for op in trace.ops:
+        _require(op.node in trace.nodes, "an op has no node")
+        _require(
+            op.effective_format in FORMATS and find_format(op.dtype) is not None,
+            "an op has an unknown format",
+        )
+        _require(op.bound is None or op.bound.terms >= 0, "an op has a negative number of terms")
+        for stats in filter(None, (op.own, op.total)):
+            _require(
+                len(stats.histogram) == len(ULP_BINS) + 1 and stats.rel >= 0,
+                "an op's statistics are malformed",
+            )
+    for seen in (*trace.observations, *trace.replicas_differ):
+        _require(_is_well_formed(seen), f"the {seen.kind} {seen.name!r} is malformed")
+
+
+def _is_well_formed(seen: Observation) -> bool:
+    value = seen.value
+    if any(not 0 <= size < 1 << 48 for size in value.shape) or len(value.shape) > 64:
+        return False
+    length = min(WHOLE, value.numel * (2 if "complex" in value.dtype else 1))
+    if any(flat is not None and flat.shape != (length,) for flat in (value.real, value.shadow)):
+        return False
+    real, shadow = value.real_rows, value.shadow_rows
+    if seen.kind in (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT):
+        return (
+            real is not None
+            and shadow is not None
+            and real.shape[1:] == (1,)
+            and shadow.shape == (len(real), 2)
+        )
+    rows = (*value.shape[:1], 4)
+    if value.real is None:
+        return value.shadow is None and real is None and shadow is None
+    return all(part is None or part.shape == rows for part in (real, shadow)) and (
+        (shadow is None) == (real is None or value.shadow is None)
+    )
