@@ -86,7 +86,9 @@ def coverage(trace: TraceRecord) -> list[str]:
             "at each place and the last results are kept."
         )
     if trace.own_only:
-        said.append("Cancellation, precision collapse and decision flips show only against a shadow: not checked.")
+        said.append(
+            "Cancellation, precision collapse and decision flips show only against a shadow: not checked."
+        )
     if trace.emulated:
         said.append(f"Emulated on the CPU, not run on a GPU: {', '.join(trace.emulated)}.")
     if trace.error:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from precaudit.diagnose.accuracy import narrowest
 from precaudit.diagnose.findings.flow import Flow, base
 from precaudit.diagnose.findings.wording import amount, at, consequence, format_name, off_by, subject
-from precaudit.numerics.formats import FP32, get_format
+from precaudit.numerics.formats import FP32, Format, find_format, get_format
 from precaudit.records.findings import Finding, Severity
-from precaudit.records.ops import OpRecord
+from precaudit.records.ops import Bound, OpRecord
 
 _LONG_SUM = 256
 _UNBOUNDED = 64
@@ -19,29 +19,52 @@ def inaccurate(flow: Flow) -> Iterator[Finding]:
     for op in flow.trace.ops:
         if op.nonfinite or not 0 < op.own.rel < math.inf:
             continue
-        wrong = f"On the same inputs as fp64, {subject(op)} is {off_by(op.own.rel)}"
-        if op.bound is not None and 1 < op.bound.probable < math.inf:
-            bound = op.bound
-            problem = (
-                f"{wrong}: {amount(bound.probable)} times what {bound.terms:,} independent roundings in "
-                f"{format_name(op)} probably add up to.{consequence(flow, op.node)}"
-            )
-            figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
-            yield at(op, "inaccurate_op", Severity.WARNING, problem, _remedy(op), **figures)
-        elif op.bound is None and _loses_half_its_digits(flow, op):
-            problem = (
-                f"{wrong}, which is more than half of {narrowest(op).name}'s digits. No error bound is known for "
-                f"this op.{consequence(flow, op.node)}"
-            )
-            remedy = "Its inputs may be ill-conditioned, or its algorithm unstable: run it in a wider format."
-            yield at(op, "inaccurate_op", Severity.WARNING, problem, remedy, error=op.own.rel)
+        if op.bound is None:
+            fmt = _narrowest_given(flow, op)
+            if _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):
+                yield _unbounded(flow, op, fmt)
+        elif 1 < op.bound.probable < math.inf:
+            yield _beyond_bound(flow, op, op.bound)
 
 
-def _loses_half_its_digits(flow: Flow, op: OpRecord) -> bool:
-    eps = narrowest(op).eps
-    large = max(math.sqrt(eps), _UNBOUNDED * eps)
+def _narrowest_given(flow: Flow, op: OpRecord) -> Format:
+    """A kernel that is given 16-bit tensors may work in their format, whatever it returns."""
+    given = (find_format(flow.nodes[key].dtype) for key in flow.inputs(op.node) if key in flow.nodes)
+    return min((narrowest(op), *filter(None, given)), key=lambda fmt: fmt.precision)
+
+
+def _loses(flow: Flow, op: OpRecord, large: float) -> bool:
     # Only a shadow tells a wrong result from noise around a true zero.
     return op.total is not None and op.own.rel > large and flow.effect(op.node).carried > large / 4
+
+
+def _opening(op: OpRecord) -> str:
+    return f"Against fp64 on the same inputs, {subject(op)} is {off_by(op.own.rel)}"
+
+
+def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
+    problem = (
+        f"{_opening(op)}: {amount(bound.probable)} times what {bound.terms:,} independent roundings in "
+        f"{format_name(op)} probably add up to."
+    )
+    severity, remedy, fmt = Severity.WARNING, _remedy(op), _narrowest_given(flow, op)
+    if fmt.precision < narrowest(op).precision:
+        # The bound is for the result's format. The CPU's LayerNorm, for one, sums gradients in its input's.
+        problem += f" The kernel seems to work in {fmt.name}, the format of an input."
+        remedy = f"If that matters, cast its inputs to {format_name(op)} first."
+        if not _loses(flow, op, math.sqrt(fmt.eps)):
+            severity = Severity.NOTE
+    figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
+    return at(op, "inaccurate_op", severity, problem + consequence(flow, op.node), remedy, **figures)
+
+
+def _unbounded(flow: Flow, op: OpRecord, fmt: Format) -> Finding:
+    problem = (
+        f"{_opening(op)}, so it lost more than half of {fmt.name}'s digits. No error bound is known for this "
+        f"op.{consequence(flow, op.node)}"
+    )
+    remedy = "Its inputs may be ill-conditioned, or its algorithm unstable: run it in a wider format."
+    return at(op, "inaccurate_op", Severity.WARNING, problem, remedy, error=op.own.rel)
 
 
 def _remedy(op: OpRecord) -> str:

@@ -20,7 +20,9 @@ _ALL_TENSORS = 0.5
 _FP64_NOISE = 1e-13
 _REPEATS = 3
 """So many updates at one place make a temporary an accumulator."""
-_CHECKPOINT = (Role.STATE, Role.SOURCE)
+_STEADY = 0.9
+"""An iteration whose true steps shrink faster than this has converged, and is not stuck."""
+_OLDER_THAN_THE_TRACE = (Role.STATE, Role.SOURCE)
 
 
 @dataclass
@@ -54,8 +56,9 @@ def _lost_energy(op: OpRecord) -> float:
 def find(flow: Flow) -> Iterator[Finding]:
     groups: dict[object, list[_Change]] = defaultdict(list)
     for change in _changes(flow):
-        op = change.worst
-        groups[op.site.place, op.site.step, op.dtype].append(change)
+        # An optimizer updates its parameters and its momenta on one line.
+        op, root = change.worst, flow.nodes[change.root].role if change.root in flow.nodes else None
+        groups[op.site.place, op.site.step, op.dtype, root is Role.STATE].append(change)
     for changes in groups.values():
         if get_format(changes[0].worst.dtype).precision < FP32.precision:
             stuck = [change for change in changes if change.lost >= _ONE_TENSOR * change.energy]
@@ -91,7 +94,7 @@ def _lasts(flow: Flow, change: _Change) -> bool:
     root, op = flow.nodes.get(change.root), change.worst
     if root is None:  # a summarised step
         return False
-    if root.role in _CHECKPOINT:
+    if root.role in _OLDER_THAN_THE_TRACE:
         return True
     adds_a_constant = base(op) == "add" and len(flow.inputs(op.node)) == 1 and root.inputs
     copied = root.role in (Role.MOVE, Role.CAST) or not root.inputs
@@ -110,7 +113,11 @@ def _previous(flow: Flow, op: OpRecord) -> int | None:
     for key in flow.ancestors(op.node, 4, lambda k: k in flow.nodes and not is_in_place(flow.nodes[k])):
         node = flow.nodes[key]
         same = (node.dtype, node.shape) == (op.dtype, op.shape)
-        if same and key != inputs[0] and (node.role in _CHECKPOINT or node.site.place == op.site.place):
+        if (
+            same
+            and key != inputs[0]
+            and (node.role in _OLDER_THAN_THE_TRACE or node.site.place == op.site.place)
+        ):
             return key
     return None
 
@@ -133,7 +140,7 @@ def _finding(flow: Flow, stuck: list[_Change]) -> Finding:
     op, fmt, root = change.worst, get_format(change.worst.dtype), flow.nodes.get(change.root)
     repeats = [other for other in change.ops if other.site.place == op.site.place]
     share = sum(other.symptoms.lost for other in repeats) / len(repeats)
-    name = root.output if root and root.role is Role.STATE else f"a {fmt.name} tensor of shape {op.shape}"
+    name = root.output if root and root.role is Role.STATE else f"a tensor of shape {op.shape}"
     step = op.symptoms.update / math.sqrt(math.prod(op.shape))
     problem = (
         f"{percent(share)} of the updates to {name} were lost: they are about {amount(step)} on values of about "
@@ -156,24 +163,32 @@ def _remedy(op: OpRecord) -> str:
 
 def _frozen_recurrences(flow: Flow) -> Iterator[Finding]:
     """`x = 0.999 * x + 0.001 * y` is no in-place op, but its mark stands still while the shadow's moves."""
-    streaks: dict[int, int] = {}
+    moves: dict[int, float] = {}
     latest: dict[object, list[OpRecord]] = defaultdict(list)
     for op in flow.trace.ops:
-        if op.mark.shadow is None or op.symptoms.update or op.nonfinite or not op.mark.real:
+        if op.mark.shadow is None or op.nonfinite or not op.mark.real or not _may_update(op):
             continue
-        alike = latest[op.site.place, op.output, op.mark.sample, float(f"{op.mark.real:.12e}")]
-        near = set(flow.ancestors(op.node, 3)) if alike else ()
+        alike = latest[op.site.place, op.output, op.mark.sample, f"{op.mark.real:.12e}"]
+        near = set(flow.ancestors(op.node, 3)) if alike else set()
         before = next((other for other in alike[-2:] if other.node in near), None)
         alike.append(op)
-        if before is None or math.isclose(op.mark.shadow, before.mark.shadow or 0, rel_tol=1e-10):
+        if before is None or not _rounds_most(op, [flow.ops[key] for key in near if key in flow.ops]):
             continue
-        streaks[op.node] = streaks.get(before.node, 0) + 1
-        # Every op of the loop stands still. The update is the one that brings in another term.
-        joins = base(op) in ("add", "sub", "lerp", "addcmul") or op.output not in ("out", "self")
-        if streaks[op.node] >= _REPEATS - 1 and joins and flow.error(op.node) > get_format(op.dtype).eps / 2:
+        move = moves[op.node] = abs(op.mark.shadow - (before.mark.shadow or 0.0))
+        if move > _FP64_NOISE * op.norm and move >= _STEADY * moves.get(before.node, math.inf):
             problem = (
-                f"100% of the updates to a {format_name(op)} tensor of shape {op.shape} were lost: it is computed "
-                f"from its previous value and has not changed in {streaks[op.node] + 1} rounds, while the true "
-                f"value has moved {flow.error(op.node):.1e} of its size away."
+                f"100% of the updates to a tensor of shape {op.shape} were lost in {format_name(op)}: it is "
+                "computed from its previous value and does not change, while the true value keeps moving."
             )
             yield at(op, "lost_update", Severity.WARNING, problem, _remedy(op), lost=1.0)
+
+
+def _may_update(op: OpRecord) -> bool:
+    """Every op of the loop stands still. The update is the one that rounds a sum."""
+    sums = base(op) in ("add", "sub", "lerp", "addcmul", "_to_copy") or op.output.startswith("running_")
+    return sums and op.own.rel > 0 and not op.symptoms.update
+
+
+def _rounds_most(op: OpRecord, loop: list[OpRecord]) -> bool:
+    bits = get_format(op.dtype).precision
+    return not any(other.symptoms.lost or get_format(other.dtype).precision < bits for other in loop)

@@ -1,0 +1,89 @@
+"""Advice in the terminal, with the plain PyTorch that follows it."""
+
+import textwrap
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from precaudit.records.advice import AdviceRecord
+from precaudit.report import text
+
+_WITHOUT_AUTOCAST = """\
+def widen(x):
+    if type(x) in (tuple, list):
+        return type(x)(map(widen, x))
+    return x.float() if getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) else x
+
+def in_fp32(forward):
+    def run(*args, **kwargs):
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return forward(*widen(args), **{k: widen(v) for k, v in kwargs.items()})
+    return run
+"""
+_WITHOUT_TF32 = """\
+def in_fp32(forward):  # the forward pass only; advice.apply also covers backward
+    def run(*args, **kwargs):
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = matmul.allow_tf32, cudnn.allow_tf32
+        matmul.allow_tf32 = cudnn.allow_tf32 = False
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            matmul.allow_tf32, cudnn.allow_tf32 = before
+    return run
+"""
+_SHOWN = 12
+
+
+def snippet(advice: AdviceRecord) -> str:
+    """Python that does to `model` what the advice says, with nothing but torch."""
+    if not advice.keep_fp32:
+        return ""
+    names = repr(advice.keep_fp32)
+    if len(names) > 60:
+        names = "[\n" + textwrap.indent("".join(f"{name!r},\n" for name in advice.keep_fp32), "    ") + "]"
+    loop = f"for name in {names}:\n    module = model.get_submodule(name)\n    module.forward = in_fp32(module.forward)"
+    return f"{_WITHOUT_TF32 if advice.mode == 'tf32' else _WITHOUT_AUTOCAST}\n{loop}\n"
+
+
+def headline(advice: AdviceRecord) -> str:
+    mode, target, error = advice.mode, f"{advice.max_rel:g}", f"the error of {text.safe(advice.result)}"
+    before, after = text.number(advice.error_before), text.number(advice.error_after)
+    if not advice.met:
+        return (
+            f"Nothing meets max_rel={target}: {error} is {before} in {mode}, and still "
+            f"{text.number(advice.error_fp32)} with the whole model in fp32."
+        )
+    if not advice.keep_fp32:
+        return f"{mode} already meets max_rel={target}: {error} is {before}. Nothing needs to stay in fp32."
+    if advice.keep_fp32 == [""]:
+        return (
+            f"Only the whole model in fp32 meets max_rel={target}: {error} falls from {before} in {mode} to "
+            f"{after}. Code in the model's own forward can be kept apart only once it is in a submodule."
+        )
+    return (
+        f"Keep {text.count(len(advice.keep_fp32), 'module')} in fp32, and {mode} meets max_rel={target}: {error} "
+        f"falls from {before} to {after}."
+    )
+
+
+def render_advice(advice: AdviceRecord) -> Iterator[RenderableType]:
+    yield Text(headline(advice), style="bold")
+    if advice.keep_fp32 and advice.keep_fp32 != [""]:
+        columns = Column("module", overflow="fold"), Column("error without it", justify="right", no_wrap=True)
+        table = Table(*columns, box=None, pad_edge=False, header_style="underline")
+        for name in advice.keep_fp32[:_SHOWN]:
+            table.add_row(Text(text.safe(name)), f"{advice.error_without[name]:.2e}")
+        if len(advice.keep_fp32) > _SHOWN:
+            table.add_row(f"{len(advice.keep_fp32) - _SHOWN:,} more in .keep_fp32", "")
+        yield Text()
+        yield table
+        yield Text(f"Parameters in these modules: {advice.kept_parameters:,} of {advice.parameters:,}.")
+        yield Text("\nRun forward and backward inside `with advice.apply(model):`, or in plain PyTorch:\n")
+        yield Text(textwrap.indent(snippet(advice), "    "))
+    for note in advice.notes:
+        yield Text(f"Note: {text.safe(note)}.", style="yellow")
+    emulated = f" Emulated on the CPU, not run on a GPU: {advice.emulated}." if advice.emulated else ""
+    yield Text(f"Measured on this batch against fp64, in {text.count(advice.runs, 'run')}.{emulated}")

@@ -1,0 +1,352 @@
+"""Each fault is named where it starts, with its numbers, and its healthy twin is not."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import autocast, data, loss_of, net, traced_call, traced_fit
+from torch import nn
+
+import precaudit
+from precaudit.diagnose.findings import findings
+from precaudit.records.values import Kind
+
+
+def alarms(run):
+    return [finding for finding in run.findings if finding.severity != "note"]
+
+
+def only(run, kind):
+    (finding,) = alarms(run)
+    assert finding.kind == kind and finding.remedy in finding.message
+    return finding
+
+
+def overflowing():
+    model = nn.Sequential(nn.Linear(256, 4, bias=False), nn.LayerNorm(4), nn.Linear(4, 2)).half()
+    nn.init.constant_(model[0].weight, 14.0)
+    return model, torch.full((2, 256), 20.0).half()
+
+
+@pytest.mark.parametrize("options", [{}, {"own_only": True}])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_overflow_is_named_once_and_not_the_nan_after_it(sign, options):
+    model, x = overflowing()
+    finding = only(traced_call(lambda: model(sign * x), model, **options), "overflow")
+    assert (finding.site.module, finding.severity) == ("0", "error")
+    assert "71,680" in finding.problem and "65,504" in finding.problem
+
+
+def test_an_overflow_that_turns_into_zeros_is_still_an_error():
+    x = (300 * torch.randn(4, 64)).half()
+    run = traced_call(lambda: x * x.pow(2).mean(-1, keepdim=True).rsqrt())
+    assert only(run, "overflow").site.op == "aten.pow"
+
+
+def test_one_overflowing_element_of_a_large_tensor_is_found():
+    x = torch.ones(300_000).half()
+    x[123_457] = 400
+    assert "160,000" in only(traced_call(lambda: x * x), "overflow").problem
+
+
+def test_negative_data_that_overflows_in_a_cast_is_no_mask():
+    x = torch.tensor([-7e4, 1.0])
+    assert only(traced_call(lambda: x.half() * 2), "overflow").site.op == "aten._to_copy"
+
+
+KEEP = torch.ones(8, 8).tril().bool()
+LOWEST, LOWEST_HALF = torch.finfo(torch.float32).min, torch.finfo(torch.float16).min
+GIVEN = {
+    value: torch.zeros(8, 8).masked_fill(~KEEP, value) for value in (LOWEST, LOWEST_HALF, -1e9, -math.inf)
+}
+MASKS = {
+    "filled": lambda s: s.masked_fill(~KEEP, -math.inf),
+    "where": lambda s: torch.where(KEEP, s, -math.inf),
+    "given": lambda s: s + GIVEN[-math.inf],
+    "lowest cast to bf16": lambda s: s.bfloat16() + GIVEN[LOWEST].bfloat16(),
+    "lowest added twice": lambda s: s + GIVEN[LOWEST] + GIVEN[LOWEST],
+    "added in fp16": lambda s: (s - 40).half() + GIVEN[LOWEST_HALF].half(),
+    "added twice in fp16": lambda s: s.half() + (~KEEP).half() * LOWEST_HALF + (~KEEP).half() * LOWEST_HALF,
+    "minus a billion cast to fp16": lambda s: (s + GIVEN[-1e9]).half(),
+    "logarithm": lambda s: s + KEEP.float().log(),
+}
+
+
+@pytest.mark.parametrize("then", [torch.softmax, torch.log_softmax])
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks_are_nothing(mask, then):
+    scores = torch.randn(8, 8, requires_grad=True)
+    with precaudit.trace(quiet=True) as run:
+        precaudit.watch("p", then(MASKS[mask](scores), -1))[:, 0].sum().backward()
+    assert any(op.nonfinite for op in run.ops) and not run.findings
+
+
+def test_a_fully_masked_row_names_the_softmax_and_the_mask():
+    scores, nothing = torch.randn(8, 8), torch.ones(8, 8).triu().bool()
+    finding = only(traced_call(lambda: scores.masked_fill(nothing, -math.inf).softmax(-1) @ scores), "nan")
+    assert finding.site.op == "aten._softmax" and "aten.masked_fill" in finding.problem
+
+
+def test_a_nan_of_the_mathematics_is_not_blamed_on_the_format():
+    x = torch.zeros(5, requires_grad=True)
+    with precaudit.trace(quiet=True) as run:
+        x.square().sum().sqrt().backward()
+    finding = only(run, "overflow")
+    assert finding.site.phase == "backward" and "in fp64 too" in finding.problem
+
+
+def test_a_nan_that_the_program_discards_is_a_note():
+    x = torch.randn(50)
+    run = traced_call(lambda: torch.where(x > 0, x.log(), 0))
+    assert [(f.kind, f.severity) for f in run.findings] == [("nan", "note")]
+    assert only(traced_call(x.log), "nan").site.op == "aten.log"
+
+
+def test_a_nan_in_the_data_is_said_to_come_from_there():
+    model, (x, _) = net(), data()
+    x[3, 5] = math.nan
+    assert "made before the trace" in only(traced_call(lambda: model(x), model), "nan").problem
+
+
+def scaled_steps(model, batch, scale, steps=1, loss_scale=1.0):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", scale)
+    with precaudit.trace(model, quiet=True) as run:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with autocast(torch.float16):
+                loss = loss_of(model, batch) * loss_scale
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    return run
+
+
+def test_an_overflow_that_the_scaler_skips_is_a_note():
+    run = scaled_steps(net(), data(), 2.0**24, steps=3)
+    assert run.steps[0].skipped and not alarms(run)
+    assert run.findings[0].kind == "overflow" and run.findings[0].count > 1
+
+
+def test_no_scaler_excuses_the_forward_pass():
+    x, y = data()
+    finding = only(scaled_steps(net(act=nn.ReLU()), (x * 1e5, y), 1024.0), "overflow")
+    assert (finding.site.module, finding.site.phase) == ("up", "forward")
+
+
+def test_underflow_is_named_where_it_starts_and_a_scaler_cures_it():
+    finding = only(scaled_steps(net(), data(), 1.0, loss_scale=1e-5), "underflow")
+    assert (finding.site.op, finding.site.phase) == ("aten._to_copy", "backward")
+    assert not alarms(scaled_steps(net(), data(), 2.0**20, loss_scale=1e-5))
+
+
+def test_zeros_that_do_not_matter_are_no_underflow():
+    x = torch.randn(64, 64).half()
+    run = traced_call(lambda: (30 * x).softmax(-1) + (x - 40).exp())
+    assert max(op.symptoms.flushed for op in run.ops) == 1 and not run.findings
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adam_on_fp16_parameters(foreach):
+    model, (x, y) = net().half(), data()
+    optimizer = torch.optim.Adam(model.parameters(), foreach=foreach)
+    first, *others = alarms(traced_fit(model, (x.half(), y), steps=2, optimizer=optimizer))
+    assert (first.severity, first.site.phase) == ("error", "optimizer")
+    assert "starts with an underflow" in first.problem and "addcmul" in first.problem
+    assert "epsilon 1e-08" in first.problem and "parameters" in first.remedy
+    assert any(f.kind == "underflow" and "addcmul" in f.site.op for f in others)
+    assert {f.site.phase for f in others} == {"optimizer"}
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_lost_updates_merge_over_steps(options):
+    def train(dtype):
+        model, x = nn.LayerNorm(24).to(dtype), data()[0].to(dtype)
+        optimizer = torch.optim.AdamW([model.weight], lr=1e-4, **options)
+        return traced_fit(
+            model, (x,), steps=3, optimizer=optimizer, loss_fn=lambda m, b: m(*b).square().mean()
+        )
+
+    finding = only(train(torch.bfloat16), "lost_update")
+    assert (finding.site.phase, finding.site.step, finding.count) == ("optimizer", 0, 3)
+    assert "100% of the updates to weight" in finding.problem
+    assert not train(torch.float32).findings
+
+
+AVERAGES = {
+    "mul_ and add_": lambda mean, x: mean.mul_(0.999).add_(x, alpha=0.001),
+    "lerp_": lambda mean, x: mean.lerp_(x, 0.001),
+    "copy_": lambda mean, x: mean.copy_(0.999 * mean + 0.001 * x),
+    "through fp32": lambda mean, x: mean.copy_(mean.float().lerp(x.float(), 0.001)),
+    "out of place": lambda mean, x: 0.999 * mean + 0.001 * x,
+}
+
+
+@pytest.mark.parametrize("update", AVERAGES)
+def test_a_moving_average_that_never_moves(update):
+    def average(dtype):
+        mean, x = (1 + torch.rand(100)).to(dtype), torch.full((100,), 1.5, dtype=dtype)
+        with precaudit.trace(quiet=True) as run:
+            for _ in range(5):
+                mean = AVERAGES[update](mean, x)
+        return run
+
+    assert only(average(torch.bfloat16), "lost_update").figures["lost"] == 1
+    assert not average(torch.float32).findings
+
+
+def test_an_iteration_that_has_converged_is_not_stuck():
+    x, root = 1 + torch.rand(8).bfloat16(), torch.ones(8).bfloat16()
+    with precaudit.trace(quiet=True) as run:
+        for _ in range(30):
+            root = 0.75 * root + 0.25 * x / root
+    assert not run.findings
+
+
+def test_a_running_total_that_stalls():
+    def total():
+        found = torch.zeros((), dtype=torch.bfloat16)
+        for _ in range(600):
+            found += 1
+        return found
+
+    assert only(traced_call(total), "lost_update").figures["lost"] == pytest.approx(344 / 600)
+
+
+def test_master_weights_and_compensation_lose_nothing():
+    master, step = 1 + torch.rand(100), torch.full((100,), 1e-4)
+    weight, carry, old = master.bfloat16(), torch.zeros(100).bfloat16(), torch.zeros(100).bfloat16()
+    copy = master.bfloat16()
+    with precaudit.trace(quiet=True) as run:
+        for _ in range(4):
+            copy.copy_(master.add_(step))
+            old.copy_(weight)
+            weight.add_(carry.add_(step))
+            carry.add_(old.sub_(weight))
+    assert max(op.symptoms.lost for op in run.ops) == 1 and not alarms(run)
+
+
+@pytest.mark.parametrize("offset", [300, 2000, 100_000])
+def test_cancellation(offset):
+    x = torch.randn(64, 32) + offset
+    assert (
+        only(traced_call(lambda: x.square().mean(1) - x.mean(1).square()), "cancellation").site.op
+        == "aten.sub"
+    )
+    assert not alarms(traced_call(lambda: x.var(1)))
+
+
+def test_cancellation_that_reaches_no_result_or_gives_a_true_zero_is_nothing():
+    x = torch.randn(64, 32) + 2000
+    assert not traced_call(lambda: x.square().mean(1) - x.mean(1).square() + 1e6).findings
+    assert not traced_call(lambda: x.sum(1) / 32 - x.flip(1).mean(1)).findings
+
+
+def test_a_nan_points_back_to_the_cancellation():
+    x = torch.randn(256, 32) + 20_000
+    first, second = traced_call(lambda: (x.square().mean(1) - x.mean(1).square()).sqrt()).findings
+    assert (first.kind, second.kind) == (
+        "nan",
+        "cancellation",
+    ) and "cancellation in aten.sub" in first.problem
+
+
+POSITIONS = {
+    "cast": lambda start: torch.arange(start, start + 256).bfloat16(),
+    "made in bf16": lambda start: torch.arange(start, start + 256, dtype=torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("use", ["angles", "indices"])
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_positions_collapse(positions, use):
+    speeds, table = 2.0 ** -torch.arange(8.0), torch.randn(9000, 8)
+
+    def encode(start):
+        found = POSITIONS[positions](start)
+        return (found[:, None] * speeds).cos() if use == "angles" else table[found.long()]
+
+    finding = only(traced_call(lambda: encode(8192)), "precision_collapse")
+    assert finding.site.op in ("aten._to_copy", "aten.arange") and finding.figures["merged"] > 0.97
+    assert not traced_call(lambda: encode(0)).findings
+
+
+def test_a_cast_that_merges_without_effect_is_nothing():
+    run = traced_call(lambda: POSITIONS["cast"](8192).sqrt())
+    assert run.ops[0].symptoms.merged > 0.97 and not run.findings
+
+
+def test_a_long_sum_drifts():
+    tenths, one_bin = torch.full((500_000,), 0.1), torch.zeros(500_000, dtype=torch.long)
+    finding = only(traced_call(lambda: torch.zeros(1).index_add_(0, one_bin, tenths)), "inaccurate_op")
+    assert finding.figures["probable"] > 1 and "drifts" in finding.remedy
+    assert not traced_call(tenths.sum).findings
+
+
+def test_the_norm_of_thirty_million_values():
+    x = torch.randn(30_000_000)
+    if abs(x.norm() / x.square().sum().sqrt() - 1) < 5e-4:
+        pytest.skip("this build's norm does not drift")
+    finding = only(traced_call(x.norm, own_only=True), "inaccurate_op")
+    assert finding.site.op == "aten.linalg_vector_norm" and "pairwise" in finding.remedy
+
+
+def test_an_op_without_a_bound_that_loses_its_digits():
+    x = torch.randn(40, 8)
+    far = x + 1000
+    assert "dist" in only(traced_call(lambda: torch.cdist(far, far[:30])), "inaccurate_op").site.op
+    assert not traced_call(lambda: torch.cdist(x, x[:30] + 1)).findings
+
+
+def test_hidden_precision_and_flips_are_notes():
+    model, x = net(), torch.randn(20_000, 24)
+    with precaudit.precision("tf32"):
+        run = traced_call(lambda: model(x).argmax(1), model)
+    found = [(f.kind, f.severity, f.site.module) for f in run.findings]
+    assert found == [
+        ("hidden_precision", "note", "up"),
+        ("hidden_precision", "note", "down"),
+        ("decision_flip", "note", ""),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_noise_around_a_true_zero_is_no_alarm(dtype):
+    model = net(norm=True)
+    run = traced_fit(model, data(), steps=3, dtype=dtype, optimizer=torch.optim.Adam(model.parameters()))
+    assert max(op.total.rel for op in run.ops) > 1e6 and not alarms(run)
+
+
+def test_replicas_that_differ_are_one_finding():
+    record = traced_fit(net(), data(), steps=2).record
+    differing = [seen for seen in record.observations if seen.kind in (Kind.GRADIENT, Kind.PARAMETER)]
+    (finding,) = findings(replace(record, replicas_differ=differing, world_size=2))
+    assert (finding.kind, finding.severity, finding.count) == ("replicas_differ", "error", 2)
+    assert "gradient of up.weight" in finding.problem
+
+
+def test_a_fault_in_a_summarised_step_is_found():
+    model, (x, y) = net(act=nn.ReLU()), data()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with precaudit.trace(model, quiet=True, detailed_steps=2) as run:
+        for step in range(7):
+            optimizer.zero_grad()
+            with autocast(torch.float16):
+                F.cross_entropy(model(x * (1e5 if step == 4 else 1)).float(), y).backward()
+            optimizer.step()
+    finding = only(run, "overflow")
+    assert (finding.site.module, finding.site.step) == ("up", 4)
+
+
+def test_the_report_leads_with_findings_and_keeps_names_as_text():
+    model, x = overflowing()
+    model = nn.ModuleDict({"[red]\x1b": model})
+    run = traced_call(lambda: model["[red]\x1b"](x), model)
+    lines = repr(run).splitlines()
+    assert lines[0] == "Found 1 error." and lines[2].startswith("error: overflow at aten.mm in [red]\\x1b.0")
+    assert "\x1b" not in repr(run) and any(line.startswith("Next: fix the overflow") for line in lines)
+    (plain,) = json.loads(json.dumps(run.to_dict(), allow_nan=False))["findings"]
+    assert plain["message"] == run.findings[0].message and plain["figures"]["true_high"] == 71_680
+    assert repr(traced_fit(net(), data())).startswith("No errors or warnings.")
