@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from precaudit.errors import UsageError as UsageError
     from precaudit.experiments.advise import advise as advise
     from precaudit.experiments.budget import budget as budget
+    from precaudit.experiments.parallel.check import check_parallel as check_parallel
     from precaudit.experiments.sweep import sweep as sweep
     from precaudit.numerics.formats import FORMATS as FORMATS
     from precaudit.numerics.formats import Format as Format
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "check_parallel": "experiments.parallel.check",
     "RankError": "errors",
     "TraceFileError": "errors",
     "Basis": "records.comparison",
@@ -77,7 +79,10 @@ _HOMES = {
     "round_to": "numerics.rounding",
     "ulp_error": "numerics.rounding",
 }
-_SUBMODULES: tuple[str, ...] = ("audit",)
+_SUBMODULES: tuple[str, ...] = (
+    "nn",
+    "audit",
+)
 
 __all__ = sorted([*_HOMES, *_SUBMODULES])
 

@@ -121,6 +121,11 @@ def has_own_dispatch(kind: type) -> bool:
     return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 
 
+def is_symbolic(kind: type) -> bool:
+    """Whether a subclass is one of the compiler's stand-ins, which only their own mode can handle."""
+    return kind.__module__ in ("torch._subclasses.fake_tensor", "torch._subclasses.functional_tensor")
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether `DataParallel` made this module."""
     return module.__dict__.get("_is_replica", False)
@@ -262,3 +267,14 @@ class QuickMode(TorchDispatchMode):
 def is_dispatching(mode: TorchDispatchMode) -> bool:
     """Whether an op called now would reach `mode`."""
     return not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python) and mode in active_modes()
+
+
+Future = torch._C.Future  # type: ignore[attr-defined]
+"""The class of the futures that collectives return."""
+
+BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+
+
+def backend_name(group: Any, device: torch.device) -> str:
+    """The backend through which a process group sends tensors on that device."""
+    return group._get_backend(device).name()

@@ -4,6 +4,7 @@ import os
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from precaudit.api.reportable import Reportable
 from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
 from precaudit.records import file
@@ -11,6 +12,8 @@ from precaudit.records.findings import Finding
 from precaudit.records.ops import OpRecord, Unaudited
 from precaudit.records.trace import Step, TraceRecord
 from precaudit.report import text
+from precaudit.report.document import Page
+from precaudit.report.pages.trace import trace_page
 from precaudit.report.trace import render_trace
 
 if TYPE_CHECKING:  # a saved trace is read without torch
@@ -21,7 +24,7 @@ if TYPE_CHECKING:  # a saved trace is read without torch
 Watched = TypeVar("Watched")
 
 
-class Trace:
+class Trace(Reportable):
     """The records of one traced block. Inside the block, those so far."""
 
     def __init__(self, record: TraceRecord | None = None) -> None:
@@ -77,9 +80,18 @@ class Trace:
         record = self.record
         return {"findings": [finding.to_dict() for finding in findings(record)], **record.summary()}
 
+    def _page(self) -> Page:
+        return trace_page(self.record)
+
+    @property
+    def _started(self) -> bool:
+        return self._session is not None or self._record is not None
+
+    def _repr_html_(self) -> str | None:
+        return super()._repr_html_() if self._started else None
+
     def __repr__(self) -> str:
-        started = self._session is not None or self._record is not None
-        return text.as_text(render_trace(self.record)) if started else "<Trace, not started>"
+        return text.as_text(render_trace(self.record)) if self._started else "<Trace, not started>"
 
 
 class _Tracing(Trace):
@@ -106,6 +118,7 @@ class _Tracing(Trace):
             self._record = session.stop(error)
             if not self._quiet:
                 text.show(render_trace(self._record))
+            session.job.collectives.raise_fault()
         except Exception:
             if error is None:  # otherwise the user's own exception must pass through
                 raise
@@ -118,13 +131,15 @@ def trace(
     exhaustive: bool = False,
     own_only: bool = False,
     detailed_steps: int = 100,
+    timeout: float = 30,
 ) -> _Tracing:
     """Context: audit every op in the block against fp64, without changing the run.
 
     `model` names the modules and parameters; without it, models are found as they are called. A report is
     printed when the block ends, unless `quiet`. `exhaustive` measures every element of large ops instead of
     a sample. `own_only` keeps no shadow, for models too large for one. Steps after the first
-    `detailed_steps` are audited too, but summarised, so that memory stays bounded.
+    `detailed_steps` are audited too, but summarised, so that memory stays bounded. In a distributed job,
+    a rank that is not tracing is reported with a `RankError` after `timeout` seconds.
     """
     from torch import nn
 
@@ -132,7 +147,14 @@ def trace(
         raise UsageError(f"trace takes a torch.nn.Module or nothing, not {type(model).__name__}")
     if not isinstance(detailed_steps, int) or detailed_steps < 1:
         raise UsageError(f"detailed_steps must be a positive integer, not {detailed_steps!r}")
-    options = {"exhaustive": exhaustive, "own_only": own_only, "detailed_steps": detailed_steps}
+    if not isinstance(timeout, (int, float)) or not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    options = {
+        "timeout": timeout,
+        "exhaustive": exhaustive,
+        "own_only": own_only,
+        "detailed_steps": detailed_steps,
+    }
     return _Tracing(model, quiet, options)
 
 

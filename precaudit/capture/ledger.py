@@ -58,9 +58,11 @@ class OpenStep:
 
 
 class Ledger:
-    def __init__(self, rank: int, detailed_steps: int) -> None:
+    def __init__(self, detailed_steps: int) -> None:
         self.lock = threading.RLock()
-        self.rank, self.detailed_steps = rank, detailed_steps
+        self.rank, self.detailed_steps = 0, detailed_steps
+        self.before_site: Callable[[], None] | None = None
+        """Looks for the rank, for as long as there is no process group."""
         self.step = OpenStep()
         self.steps: list[Step] = []
         self.nodes: dict[int, Node] = {}
@@ -80,6 +82,8 @@ class Ledger:
         self._troubled_batches = 0
 
     def site(self, op: str, place: Place) -> Site:
+        if self.before_site is not None:
+            self.before_site()
         return Site(op, place.module, place.file, place.line, place.phase, len(self.steps), self.rank)
 
     def add_node(self, node: Node) -> int:
@@ -154,7 +158,8 @@ class Ledger:
         for op in ops:
             known = self._worst.get(key := (op.site.place, op.output))
             if not op.nonfinite and (known is None or op.own.rel > known[0].own.rel):
-                self._worst[key] = op, nodes[op.node]
+                if op.node in nodes:  # a collective's result can be measured after its node has gone
+                    self._worst[key] = op, nodes[op.node]
 
     def close_step(self) -> None:
         self.flush()

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from precaudit import _torch
 from precaudit.capture import environment, escapes, memory
+from precaudit.capture.distributed.job import Job
 from precaudit.capture.hooks import Hooks
 from precaudit.capture.ledger import Ledger, describe
 from precaudit.capture.mode import Tracer
@@ -30,20 +30,14 @@ def active() -> "Session | None":
     return _active
 
 
-def _rank_and_size() -> tuple[int, int]:
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
-
-
 class Session:
-    def __init__(self, *, exhaustive: bool, own_only: bool, detailed_steps: int) -> None:
-        self.rank, self.world_size = _rank_and_size()
-        self.ledger = Ledger(self.rank, detailed_steps)
+    def __init__(self, *, exhaustive: bool, own_only: bool, detailed_steps: int, timeout: float = 30) -> None:
+        self.ledger = Ledger(detailed_steps)
         self.provenance = Provenance(self.ledger, own_only)
         self.observer = Observer(self.provenance, Locator())
         self.escapes = escapes.Escapes(self.provenance)
         self.mode = Tracer(self.observer, self.escapes, exhaustive)
+        self.job = Job(self.mode, timeout)
         self._installed = ExitStack()
         self._error: str | None = None
 
@@ -63,6 +57,7 @@ class Session:
                     self.observer.add_model(model, site)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             Hooks(self.observer, self.mode).install(stack)
+            self.job.install(stack)
             for name in (*escapes.SHARING, *escapes.COPYING):
                 stack.enter_context(escapes.watch_exit(name, self._leaving))
             stack.enter_context(self.mode)
@@ -72,8 +67,10 @@ class Session:
         self._error = describe(error) if error else None
         with self._installed:
             with self.observer.observing("end") as site:
+                self.job.collectives.land_all(patiently=error is None)
                 self.observer.end_step(site)
-            return self.record()
+            record = self.record()
+        return self.job.end(record)
 
     def _release(self) -> None:
         global _active
@@ -83,16 +80,15 @@ class Session:
     def record(self) -> TraceRecord:
         """Everything so far."""
         with self.ledger.lock, _torch.unobserved():
-            return TraceRecord(
+            record = TraceRecord(
                 **self.ledger.contents(),
                 environment=environment.describe(),
                 emulated=tuple(sorted(self.mode.emulated)),
                 exhaustive=self.mode.exhaustive,
                 own_only=self.provenance.own_only,
-                rank=self.rank,
-                world_size=self.world_size,
                 error=self._error,
             )
+        return self.job.ranked(record)
 
     def watch(self, name: str, value: Any) -> None:
         with self.observer.observing("watch") as site:

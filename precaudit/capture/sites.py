@@ -59,6 +59,8 @@ class _Thread(threading.local):
         self.modules: list[tuple[torch.nn.Module, str]] = []
         self.number = _torch.sequence_number()
         self.last: Place | None = None
+        self.inherited: Place | None = None
+        """While a future's callback runs: where it was attached."""
         self.places: dict[int, Place] | None = None
         """A worker thread numbers its autograd nodes from zero again, so it needs a table of its own."""
 
@@ -83,7 +85,7 @@ class Locator:
         backward = _torch.graph_task() != -1
         node = _torch.current_node() if backward else None
         # Checkpointing calls modules again during backward; those ops have frames and modules of their own.
-        place = self._of_node(node) if node is not None and not thread.modules else None
+        place = self._of_node(node) if node is not None and not thread.modules else thread.inherited
         if place is None:
             place = self._from_frames(thread, backward)
         number = _torch.sequence_number()

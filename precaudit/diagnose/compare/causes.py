@@ -106,7 +106,7 @@ def _batch_statistics(scene: Scene) -> Outcome | None:
     match = crossing.match if crossing else scene.alignment.matches[0]
     side = scene.sides[len(match.b) >= len(match.a)]
     run, steps = side.run, _steps(side)
-    if any(run.site(ref).op.startswith("c10d.") for ref in steps) or any(
+    if any(run.site(ref).op.startswith("c10d.allreduce") for ref in steps) or any(
         change.arguments for change in scene.changes
     ):
         return None

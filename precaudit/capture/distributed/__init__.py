@@ -1,0 +1,1 @@
+"""Shadows across ranks: collectives, sends and receives, and the check that replicas agree."""

@@ -1,0 +1,1 @@
+"""One process against many: the strategies, and the ranks that run them."""

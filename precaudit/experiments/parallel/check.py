@@ -1,0 +1,131 @@
+"""`check_parallel`: train the same steps in one process and in parallel, and compare."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from precaudit.api.compare import Comparison, compare
+from precaudit.api.trace import Trace
+from precaudit.capture.models import is_wrapper
+from precaudit.emulate.precision import precision
+from precaudit.errors import UsageError
+from precaudit.experiments.parallel import batches, ranks
+from precaudit.experiments.parallel.training import MakeOptimizer, RankJob, Training, data_parallel, device_of
+from precaudit.experiments.running import LossFn, check_model, left_alone
+
+_STRATEGIES = {
+    "ddp": "DDP",
+    "fsdp": "FSDP",
+    "data_parallel": "DataParallel",
+    "accumulate": "gradient accumulation",
+}
+
+
+def check_parallel(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn,
+    *,
+    world_size: int = 2,
+    strategy: str = "ddp",
+    sync_batchnorm: bool = False,
+    optimizer: MakeOptimizer | None = None,
+    steps: int = 1,
+    mode: str | None = None,
+    timeout: float = 300,
+) -> Comparison:
+    """Compare training on the whole batch (run a) with training on `world_size` shards of it (run b).
+
+    `strategy` is "ddp", "fsdp", "data_parallel" or "accumulate"; the first two start real ranks, which get
+    `timeout` seconds. `optimizer` maps parameters to an optimizer. Without one, a single step compares the
+    gradients, and several use plain SGD. `mode` is the precision mode of both runs. `model` is left as it is.
+    """
+    _check(model, batch, loss_fn, world_size, strategy, sync_batchnorm, optimizer, steps)
+    if mode is not None:
+        with precision(mode):  # an unknown mode is refused before any rank starts
+            pass
+    training = Training(loss_fn, optimizer or (_sgd if steps > 1 else None), steps, mode)
+    parallel: Trace | list[Trace]
+    if strategy in ("ddp", "fsdp"):
+        on_gpus = device_of(model).type == "cuda" and torch.cuda.device_count() >= world_size
+        with ranks.started(world_size, "nccl" if on_gpus else "gloo", timeout) as group:
+            single, unused = _alone(training, _copied(model), [batch])
+            backends: Any = torch.backends
+            flags = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+            state = torch.get_rng_state(), torch.get_default_dtype(), flags
+            parallel = group.run(
+                RankJob(training, _copied(model), batch, strategy, sync_batchnorm, *state, unused)
+            )
+    else:
+        single = _alone(training, _copied(model), [batch])[0]
+        if strategy == "accumulate":
+            parallel = _alone(training, _copied(model), batches.divide(batch, world_size))[0]
+        else:
+            parallel = _alone(training, data_parallel(_copied(model), world_size), [batch])[0]
+    comparison = compare(single, parallel)
+    runs = f"Run a is one process; run b is {_STRATEGIES[strategy]} over {world_size} parts of the batch."
+    return replace(comparison, evidence=(runs, *comparison.evidence))
+
+
+def _sgd(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=0.01)
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    try:
+        twin = copy.deepcopy(model)
+    except Exception as error:
+        raise UsageError(
+            f"check_parallel trains copies of the model, and it cannot be copied: {error}"
+        ) from error
+    twin.zero_grad()
+    return twin
+
+
+def _alone(training: Training, model: nn.Module, parts: list[Any]) -> tuple[Trace, bool]:
+    """A run in this process, and whether it left some parameter without a gradient."""
+    with left_alone(model), torch.enable_grad():
+        run = training.run(model, parts)
+        return run, any(p.requires_grad and p.grad is None for p in model.parameters())
+
+
+def _check(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: Any,
+    world_size: int,
+    strategy: str,
+    sync_batchnorm: bool,
+    optimizer: Any,
+    steps: int,
+) -> None:
+    check_model(model, loss_fn)
+    if loss_fn is None:
+        raise UsageError(
+            "check_parallel needs loss_fn(model, batch), which returns the scalar to differentiate"
+        )
+    if is_wrapper(model):
+        raise UsageError(
+            f"pass the model itself, not its {type(model).__name__}; check_parallel does the wrapping"
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("the model has no parameter that requires a gradient")
+    if strategy not in _STRATEGIES:
+        raise UsageError(f"unknown strategy {strategy!r}; choose from {', '.join(_STRATEGIES)}")
+    for name, value in (("world_size", world_size), ("steps", steps)):
+        if not isinstance(value, int) or value < 1:
+            raise UsageError(f"{name} must be a positive integer, not {value!r}")
+    if (rows := batches.rows_of(batch)) < world_size:
+        raise UsageError(f"the batch has {rows} rows, too few for a world_size of {world_size}")
+    if sync_batchnorm and strategy not in ("ddp", "fsdp"):
+        raise UsageError(
+            f"sync_batchnorm needs real ranks, so the strategy 'ddp' or 'fsdp', not {strategy!r}"
+        )
+    if optimizer is not None and not callable(optimizer):
+        raise UsageError(
+            "optimizer must make an optimizer from parameters, as in lambda params: torch.optim.Adam(params)"
+        )

@@ -1,0 +1,28 @@
+"""Five questions that PyTorch users keep asking, each answered by running it."""
+
+from collections.abc import Iterable
+
+from rich.rule import Rule
+from rich.text import Text
+
+from precaudit.errors import UsageError
+from precaudit.experiments.parallel.ranks import keeping_ranks
+from precaudit.experiments.questions.examples import QUESTIONS
+from precaudit.report import comparison_wording, text
+from precaudit.report.comparison import render_comparison
+
+
+def demo(numbers: Iterable[int] = ()) -> None:
+    """Print the answers to the numbered questions, or to all."""
+    numbers = list(numbers) or list(range(1, len(QUESTIONS) + 1))
+    if unknown := [number for number in numbers if not 1 <= number <= len(QUESTIONS)]:
+        raise UsageError(f"there is no question {unknown[0]}; they are numbered 1 to {len(QUESTIONS)}")
+    with keeping_ranks():
+        for number in numbers:
+            ask = QUESTIONS[number - 1]
+            text.show([Rule(f"Question {number}", align="left"), Text(ask.__doc__ or "", style="bold cyan")])
+            for case, comparison, in_full in ask():
+                text.show([Text(f"\n> {case}", style="cyan")])
+                brief = [Text(comparison.summary), Text(comparison_wording.label(comparison), style="dim")]
+                text.show(render_comparison(comparison) if in_full else brief)
+            text.show([Text()])

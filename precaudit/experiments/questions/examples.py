@@ -1,0 +1,101 @@
+"""The five questions. Each yields its cases: what was run, the answer, and whether to print all of it."""
+
+from collections.abc import Iterator
+
+import torch
+
+from precaudit.api.compare import Comparison, compare
+from precaudit.api.trace import Trace, trace
+from precaudit.experiments.parallel.check import check_parallel
+from precaudit.experiments.questions import models
+from precaudit.experiments.questions.models import (
+    LanguageModel,
+    classifier,
+    examples,
+    mean_loss,
+    sentences,
+    token_loss,
+)
+
+Cases = Iterator[tuple[str, Comparison, bool]]
+
+
+def rank_losses() -> Cases:
+    """Every rank prints another loss. Is training broken?"""
+    yield "check_parallel(model, batch, loss_fn)", check_parallel(classifier(), examples(), mean_loss), True
+
+
+def parameters_after_one_step() -> Cases:
+    """After one step, DDP's parameters are 1e-3 from the single-process ones. Why?"""
+    scaled = check_parallel(
+        classifier(), examples(), models.summed_loss, optimizer=lambda p: torch.optim.SGD(p, 1e-3)
+    )
+    yield "with a summed loss and SGD", scaled, True
+    amplified = check_parallel(
+        classifier(batch_norm=True), examples(), mean_loss, sync_batchnorm=True, optimizer=torch.optim.Adam
+    )
+    yield "with a mean loss, SyncBatchNorm and Adam", amplified, True
+
+
+def padded_language_model() -> Cases:
+    """DDP ends at a slightly worse loss than DataParallel, on a padded language model without BatchNorm. Why?"""
+    yield (
+        "DataParallel",
+        check_parallel(LanguageModel(), sentences(), token_loss, strategy="data_parallel"),
+        False,
+    )
+    yield "DDP", check_parallel(LanguageModel(), sentences(), token_loss), True
+    yield (
+        "DDP with that remedy",
+        check_parallel(LanguageModel(), sentences(), models.token_loss_over_all_ranks),
+        False,
+    )
+    clipped = check_parallel(LanguageModel(clip_backward=True), sentences((12,) * 8), token_loss)
+    yield "DDP without padding, but with a backward pass that clips", clipped, False
+    yield (
+        "a plain step against one with autocast and GradScaler disabled",
+        compare(_plain_step(), _disabled_amp_step()),
+        False,
+    )
+
+
+def _plain_step() -> Trace:
+    model, batch = LanguageModel(), sentences()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with trace(model, quiet=True) as run:
+        token_loss(model, batch).backward()
+        optimizer.step()
+    return run
+
+
+def _disabled_amp_step() -> Trace:
+    model, batch = LanguageModel(), sentences()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=False)
+    with trace(model, quiet=True) as run:
+        with torch.autocast("cpu", enabled=False):
+            loss = token_loss(model, batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return run
+
+
+def data_parallel_against_one_gpu() -> Cases:
+    """DataParallel differs from one GPU by 5%. Why?"""
+    found = check_parallel(classifier(batch_norm=True), examples(512), mean_loss, strategy="data_parallel")
+    yield 'check_parallel(model, batch, loss_fn, strategy="data_parallel")', found, True
+
+
+def sync_batch_norm() -> Cases:
+    """SyncBatchNorm differs from BatchNorm by 1e-7, and the differences repeat. Is it TF32?"""
+    found = check_parallel(classifier(batch_norm=True), examples(), mean_loss, sync_batchnorm=True)
+    yield "check_parallel(model, batch, loss_fn, sync_batchnorm=True)", found, True
+
+
+QUESTIONS = (
+    rank_losses,
+    parameters_after_one_step,
+    padded_language_model,
+    data_parallel_against_one_gpu,
+    sync_batch_norm,
+)
