@@ -238,6 +238,17 @@ def test_cancellation(offset):
     assert not alarms(traced_call(lambda: x.var(1)))
 
 
+def test_a_logarithm_near_one_cancels():
+    x = torch.rand(100) * 1e-6
+    assert only(traced_call(lambda: (1 + x).log()), "cancellation").site.op == "aten.log"
+    assert not traced_call(x.log1p).findings
+
+
+def test_a_cast_to_fp8_that_leaves_its_range():
+    x = torch.linspace(0, 1000, 50)
+    assert "448" in only(traced_call(lambda: x.to(torch.float8_e4m3fn).float()), "overflow").problem
+
+
 def test_cancellation_that_reaches_no_result_or_gives_a_true_zero_is_nothing():
     x = torch.randn(64, 32) + 2000
     assert not traced_call(lambda: x.square().mean(1) - x.mean(1).square() + 1e6).findings
@@ -291,6 +302,15 @@ def test_the_norm_of_thirty_million_values():
         pytest.skip("this build's norm does not drift")
     finding = only(traced_call(x.norm, own_only=True), "inaccurate_op")
     assert finding.site.op == "aten.linalg_vector_norm" and "pairwise" in finding.remedy
+
+
+def test_a_norm_that_only_clips_is_a_note():
+    weight = nn.Parameter(torch.zeros(12_000_000))
+    weight.grad = torch.full_like(weight, 0.001) * torch.randn_like(weight)
+    run = traced_call(lambda: nn.utils.clip_grad_norm_([weight], 1.0), own_only=True)
+    if not any(op.bound and op.bound.probable > 1 for op in run.ops):
+        pytest.skip("this build's norm does not drift")
+    assert [(f.kind, f.severity) for f in run.findings] == [("inaccurate_op", "note")]
 
 
 def test_an_op_without_a_bound_that_loses_its_digits():

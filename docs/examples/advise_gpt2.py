@@ -14,5 +14,5 @@ if __name__ == "__main__":
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME).eval()
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
     batch = {"input_ids": ids, "use_cache": False}
-    print(precaudit.advise(model, batch, mode="bf16", max_rel=3e-3), end="\n\n")
+    print(precaudit.advise(model, batch, mode="bf16", max_rel=1e-3), end="\n\n")
     print(precaudit.budget(model, batch, mode="bf16", resolution=0.25))

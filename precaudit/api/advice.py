@@ -6,17 +6,20 @@ from typing import Any
 
 from torch import nn
 
+from precaudit.api.reportable import Reportable
 from precaudit.capture.models import walk
 from precaudit.emulate.islands import in_fp32
 from precaudit.errors import UsageError
 from precaudit.records.advice import AdviceRecord
 from precaudit.records.plain import plain
 from precaudit.report.advice import headline, render_advice, snippet
+from precaudit.report.document import Page
+from precaudit.report.pages.remedies import advice_page
 from precaudit.report.text import as_text
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Advice(AdviceRecord):
+class Advice(AdviceRecord, Reportable):
     """The modules to keep in fp32 so that a mode meets a target."""
 
     @property
@@ -27,7 +30,7 @@ class Advice(AdviceRecord):
     def apply(self, model: nn.Module) -> AbstractContextManager[None]:
         """Context: the modules of `keep_fp32` run in fp32, whatever autocast or TF32 setting is around them.
 
-        It does not switch the mode on. Call `backward()` inside the block. The model may be wrapped, as by DDP.
+        It does not switch the mode on. Call `backward()` inside the block. The model may be wrapped.
         """
         if not isinstance(model, nn.Module):
             raise UsageError(f"apply takes a torch.nn.Module, not {type(model).__name__}")
@@ -40,6 +43,9 @@ class Advice(AdviceRecord):
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self) | {"met": self.met}
+
+    def _page(self) -> Page:
+        return advice_page(self)
 
     def __repr__(self) -> str:
         return as_text(render_advice(self))

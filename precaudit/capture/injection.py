@@ -12,7 +12,7 @@ from precaudit.rules.call import Call
 from precaudit.rules.registry import Rule
 
 Key = tuple[int, int, str]
-"""One result in a run that repeats: the number of the call, the position in its lists, and the result's name."""
+"""One result in a run that repeats: the call's number, the position in its lists, and its name."""
 
 
 class Injector(_torch.QuickMode):

@@ -10,7 +10,6 @@ from torch import nn
 
 from precaudit.api.advice import Advice
 from precaudit.api.trace import trace
-from precaudit.capture.models import walk
 from precaudit.emulate.islands import in_fp32
 from precaudit.emulate.modes import Mode, get_mode
 from precaudit.emulate.precision import autocast, phrase_for, precision
@@ -60,18 +59,19 @@ def advise(
     with progress("advise", None) as begin:
         runs = _Runs(Job(model, batch, loss_fn, result), chosen, gpu, begin)
         keep: list[str] = []
-        if runs.error([]) > max_rel >= runs.error([""]):
-            found = minimal_subset(ranked(runs.wide, runs.narrow), lambda names: runs.error(names) <= max_rel)
+        before, candidates = runs.error([]), ranked(runs.wide, runs.narrow)
+        if before > max_rel >= runs.error(candidates):
+            found = minimal_subset(candidates, lambda names: runs.error(names) <= max_rel)
             keep = [name for name in runs.modules if name in found]
-        error_fp32 = runs.error([""])
-        notes = tuple(_notes(runs, keep, max_rel))
+        error_fp32 = runs.error(candidates)
+        notes = tuple(_notes(runs, keep, candidates, max_rel))
     kept = {id(p): p.numel() for name in keep for p in runs.modules[name].parameters()}
     return Advice(
         mode=chosen.name,
         max_rel=max_rel,
         result=_described(list(runs.reference)),
         keep_fp32=keep,
-        error_before=runs.error([]),
+        error_before=before,
         error_after=runs.error(keep),
         error_fp32=error_fp32,
         error_without={name: runs.error([other for other in keep if other != name]) for name in keep},
@@ -88,7 +88,7 @@ class _Runs:
 
     def __init__(self, job: Job, mode: Mode, gpu: str | None, begin: Callable[[str], None]) -> None:
         self._job, self.mode, self._gpu, self._begin = job, mode, gpu, begin
-        self.modules = dict(walk(job.model))
+        self.modules = job.modules
         self.wide, self.narrow = Boundaries(self.modules), Boundaries(self.modules)
         self.count = 1
         self.failures: dict[frozenset[str], str] = {}
@@ -109,7 +109,7 @@ class _Runs:
         self._sizes = {name: size(part) for name, part in self.reference.items()}
 
     def error(self, keep: Sequence[str]) -> float:
-        names = _outermost(keep)
+        names = frozenset(keep)
         if names not in self._errors:
             with nullcontext() if names else self.narrow.watching():
                 self._errors[names] = self.measure(names, precision(self.mode.name, self._gpu))
@@ -134,35 +134,29 @@ class _Runs:
         )
 
 
-def _outermost(names: Sequence[str]) -> frozenset[str]:
-    """A module that is kept keeps its submodules too."""
-    given = set(names)
-
-    def covered(name: str) -> bool:
-        path = name.split(".") if name else []
-        return any(".".join(path[:depth]) in given for depth in range(len(path)))
-
-    return frozenset(name for name in given if not covered(name))
-
-
 def _described(names: list[str]) -> str:
     return " and ".join(names) if len(names) <= _NAMED_RESULTS else f"the worst of {len(names)} outputs"
 
 
-def _notes(runs: _Runs, keep: list[str], max_rel: float) -> Iterator[str]:
+def _notes(runs: _Runs, keep: list[str], candidates: list[str], max_rel: float) -> Iterator[str]:
     after = runs.error(keep)
     if failure := runs.failures.get(frozenset()):
         yield f"in {runs.mode.name} the model raised {failure}"
     if after > max_rel:
-        if failure := runs.failures.get(frozenset([""])):
+        if failure := runs.failures.get(frozenset(candidates)):
             yield f"with the whole model in fp32 the run raised {failure}"
         elif runs.measure(frozenset(), precision("fp32")) <= max_rel:
-            yield "the error is made outside the model, in loss_fn; compute that part with autocast off"
+            yield (
+                "the error is made outside any module's call, as in loss_fn; compute that part with "
+                "autocast off"
+            )
     elif runs.on_cpu and runs.mode.autocasts:
         native = runs.measure(frozenset(keep), autocast(runs.mode.dtype))
         if native > max_rel:
             yield f"this holds for CUDA's autocast; the CPU's own follows other rules, and gives {native:.1e}"
+    if keep == [""] and (failure := runs.failures.get(frozenset(candidates) - {""})):
+        yield f"with every submodule in fp32 the model's own code raised {failure}"
     if keep and after > _THIN_MARGIN * max_rel:
-        yield "the target is only just met, so another batch or device may miss it; ask for less to get a margin"
+        yield "the target is only just met, so another batch or device may miss it"
     if runs.unaudited:
         yield f"the fp64 reference has gaps, so errors may be understated; the first is {runs.unaudited[0]}"

@@ -7,7 +7,7 @@ moves is what those ops do to it, through every later op, linear or not.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from precaudit.capture import session
 from precaudit.capture.injection import Injector, Key
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.findings import findings
+from precaudit.emulate.islands import in_fp32
 from precaudit.emulate.modes import get_mode
 from precaudit.emulate.precision import precision
 from precaudit.emulate.tensor_cores import get_gpu
@@ -64,7 +65,8 @@ def budget(
     mode = None if mode is None else get_mode(mode).name
     with progress("budget", None) as begin:
         runs = _Runs(Job(model, batch, loss_fn, result), mode, gpu, begin)
-        shares, causes, without_top = (), {}, None
+        shares: tuple[Share, ...] = ()
+        causes, without_top, top_in_fp32 = {}, None, None
         parts = _by_module(runs, resolution) if runs.rel else []
         if whole := sum(rel**2 for _, rel, _ in parts):
             shares = tuple(
@@ -72,6 +74,7 @@ def budget(
             )
             causes = _by_cause(runs)
             without_top = runs.effect("check", lambda op: op.site.module not in parts[0][2])
+            top_in_fp32 = runs.kept_in_fp32(shares[0])
     return Budget(
         result=runs.name,
         mode=mode,
@@ -79,6 +82,7 @@ def budget(
         shares=shares,
         causes=causes,
         without_top=without_top,
+        top_in_fp32=top_in_fp32,
         runs=runs.count,
         emulated=", ".join(runs.trace.emulated) or None,
         caveats=tuple(_caveats(runs, math.sqrt(whole))),
@@ -126,10 +130,30 @@ class _Runs:
         moved = relative(distance(shadow[self.name], self.shadow), self._size)
         if moved == math.inf:
             raise UsageError(
-                f"the errors of {label} alone make {self.name} NaN or infinite, so it has no shares; trace the run "
-                "and read its findings"
+                f"the errors of {label} alone make {self.name} NaN or infinite, so it has no shares; trace "
+                "the run and read its findings"
             )
         return moved
+
+    def kept_in_fp32(self, part: Share) -> float | None:
+        """The error of a real run with the part in fp32. None where it is so already, or cannot be alone."""
+        job, module = self._job, self._job.modules.get(part.module)
+        inner = any(op.site.module.startswith(f"{part.module}.") for op in self.ops.values())
+        if self._mode in (None, "fp32") or module in (None, job.model) or (inner and not part.inside):
+            return None
+        assert self._mode is not None and module is not None
+        self.count += 1
+        island = in_fp32([module], tf32=self._mode == "tf32")
+        # The code around the module may refuse an fp32 output, and 16-bit parameters refuse an fp32 input.
+        with (
+            suppress(RuntimeError),
+            job.fresh() as batch,
+            island,
+            precision(self._mode, self._gpu),
+            DrawsInFp32(),
+        ):
+            return error(job.run(batch, copied)[self.name], self.shadow)
+        return None
 
 
 def _may_round(op: OpRecord) -> bool:
@@ -179,18 +203,21 @@ def _by_cause(runs: _Runs) -> dict[str, float]:
 def _caveats(runs: _Runs, together: float) -> Iterator[str]:
     if sum(tensor.numel() for tensor in runs.real.values()) < _FEW_ELEMENTS:
         yield (
-            "the result has so few elements that errors cancel or add up by chance, and another batch may give "
-            "other shares; ask about the outputs or the gradients"
+            "the result has so few elements that errors cancel or add up by chance, and another batch may "
+            "give other shares; ask about the outputs or the gradients"
         )
     if not runs.rel**2 / _ADDS_UP <= together**2 <= runs.rel**2 * _ADDS_UP:
         yield (
-            f"independent errors of these sizes would add up to {together:.1e}, not {runs.rel:.1e}; they interact, "
-            "as when decisions flip or an error saturates, so the shares are only a ranking"
+            f"independent errors of these sizes would add up to {together:.1e}, not {runs.rel:.1e}; they "
+            "interact, as when decisions flip or an error saturates, so the shares are only a ranking"
         )
     if not runs.repeatable:
         yield "the real run did not repeat, so the shares mix rounding with whatever differed between runs"
     if runs.trace.unaudited:
-        yield f"some ops could not be followed in fp64, and have no share; the first is {runs.trace.unaudited[0]}"
+        yield (
+            "some ops could not be followed in fp64, and have no share; the first is "
+            f"{runs.trace.unaudited[0]}"
+        )
     if any(step.summarised for step in runs.trace.steps):
         yield "the run has more ops than a trace keeps, and the later ones have no share"
     if all(tensor.dtype is torch.float64 for tensor in runs.real.values()) and not runs.ops:

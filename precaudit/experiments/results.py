@@ -33,12 +33,12 @@ class Job:
     batch: Any
     loss_fn: LossFn | None
     result: str | None
-    _modules: dict[str, nn.Module] = field(init=False)
+    modules: dict[str, nn.Module] = field(init=False)
 
     def __post_init__(self) -> None:
         if self.result is not None and not isinstance(self.result, str):
             raise UsageError(f"result must be a name, such as 'loss', not {type(self.result).__name__}")
-        self._modules = dict(walk(self.model))
+        self.modules = dict(walk(self.model))
 
     @contextmanager
     def fresh(self) -> Iterator[Any]:
@@ -52,7 +52,9 @@ class Job:
 
     def run(self, batch: Any, keep: Callable[[Tensor], Any]) -> dict[str, dict[str, Any]]:
         """Run once, and give what `keep` takes from each tensor of the results."""
-        result, outputs, inner = self.result, {}, {}
+        result = self.result
+        outputs: dict[str, Any] = {}
+        inner: dict[str, Any] = {}
 
         def kept(value: Any, name: str = "") -> dict[str, Any]:
             return {path: keep(tensor) for path, tensor in named_floats(value, name).items()}
@@ -61,7 +63,7 @@ class Job:
             # Kept at once, because later code may change them in place.
             if module is self.model and not outputs and (result or self.loss_fn is None):
                 outputs.update(kept(output))
-            elif result and module is self._modules.get(result) and not inner:
+            elif result and module is self.modules.get(result) and not inner:
                 inner.update(kept(output))
 
         with register_module_forward_hook(returned):
@@ -86,9 +88,9 @@ class Job:
             with autocast(None):  # as in a training loop, where only the forward pass is under autocast
                 loss.backward()
         grads = {f"{name}.grad": p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        if sparse := [name for name, grad in grads.items() if grad.layout != torch.strided]:
-            if self.result in (None, "gradients", *sparse):
-                raise UsageError(f"{sparse[0]} is sparse and has no fp64 shadow; pass another result=")
+        sparse = [name for name, grad in grads.items() if grad.layout != torch.strided]
+        if sparse and self.result in (None, "gradients", *sparse):
+            raise UsageError(f"{sparse[0]} is sparse and has no fp64 shadow; pass another result=")
         return named_floats(grads)
 
     def _no_such(self, result: str, names: list[str]) -> str:
@@ -96,7 +98,10 @@ class Job:
         gradients = (
             "'gradients', a parameter's name with '.grad'" if self.loss_fn else "with a loss_fn 'gradients'"
         )
-        return f"there is no result {result!r}; choose from {listed}, the name of a module that runs, or {gradients}"
+        return (
+            f"there is no result {result!r}; choose from {listed}, the name of a module that runs, or "
+            f"{gradients}"
+        )
 
 
 def copied(tensor: Tensor) -> Tensor:
@@ -105,7 +110,7 @@ def copied(tensor: Tensor) -> Tensor:
 
 
 def distance(actual: Tensors, reference: Tensors) -> float:
-    """The L2 norm of the difference. A missing tensor counts as zero, and one of another shape as infinite."""
+    """The L2 norm of the difference. A missing tensor counts as zero; another shape is infinitely far."""
     gaps = []
     for name, true in reference.items():
         found = actual[name] if name in actual else torch.zeros_like(true)

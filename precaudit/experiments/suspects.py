@@ -47,7 +47,7 @@ class Boundaries:
 
 def ranked(wide: Boundaries, narrow: Boundaries) -> list[str]:
     """The modules that ran: leaves by how much error they add, then containers, the smallest first."""
-    names = list(dict.fromkeys([*wide.inputs, *narrow.inputs, ""]))
+    names = list(dict.fromkeys([*wide.inputs, *narrow.inputs]))
     inside: dict[str, int] = defaultdict(int)
     for name in filter(None, names):
         path = name.split(".")

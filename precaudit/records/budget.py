@@ -31,6 +31,8 @@ class BudgetRecord(Record):
     """Shares by cause, such as "reduced precision" and "reduction order"."""
     without_top: float | None = None
     """The relative error when every op but those of the first share rounds as it did."""
+    top_in_fp32: float | None = None
+    """The relative error of a real run with that module in fp32. Later ones may round its output again."""
     runs: int
     emulated: str | None = None
     caveats: tuple[str, ...] = ()

@@ -23,7 +23,7 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding(Record):
-    """One kind of fault at one place. Repeats merge; the figures are those of the first of the most severe."""
+    """One kind of fault at one place. Repeats merge; the figures are of the first, or the most severe."""
 
     kind: str
     severity: Severity

@@ -34,6 +34,10 @@ def in_fp32(forward):  # the forward pass only; advice.apply also covers backwar
             matmul.allow_tf32, cudnn.allow_tf32 = before
     return run
 """
+_LOOP = """\
+    module = model.get_submodule(name)
+    module.forward = in_fp32(module.forward)
+"""
 _SHOWN = 12
 
 
@@ -44,8 +48,7 @@ def snippet(advice: AdviceRecord) -> str:
     names = repr(advice.keep_fp32)
     if len(names) > 60:
         names = "[\n" + textwrap.indent("".join(f"{name!r},\n" for name in advice.keep_fp32), "    ") + "]"
-    loop = f"for name in {names}:\n    module = model.get_submodule(name)\n    module.forward = in_fp32(module.forward)"
-    return f"{_WITHOUT_TF32 if advice.mode == 'tf32' else _WITHOUT_AUTOCAST}\n{loop}\n"
+    return f"{_WITHOUT_TF32 if advice.mode == 'tf32' else _WITHOUT_AUTOCAST}\nfor name in {names}:\n{_LOOP}"
 
 
 def headline(advice: AdviceRecord) -> str:
@@ -64,8 +67,8 @@ def headline(advice: AdviceRecord) -> str:
             f"{after}. Code in the model's own forward can be kept apart only once it is in a submodule."
         )
     return (
-        f"Keep {text.count(len(advice.keep_fp32), 'module')} in fp32, and {mode} meets max_rel={target}: {error} "
-        f"falls from {before} to {after}."
+        f"Keep {text.count(len(advice.keep_fp32), 'module')} in fp32, and {mode} meets max_rel={target}: "
+        f"{error} falls from {before} to {after}."
     )
 
 

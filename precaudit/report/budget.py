@@ -39,6 +39,8 @@ def render_budget(budget: BudgetRecord) -> Iterator[RenderableType]:
                 f"\nChecked: making {_name(top)} exact {change} the squared error, and leaves "
                 f"{text.number(budget.without_top)}."
             )
+        if budget.top_in_fp32 is not None:
+            yield Text(f"A real run with it kept in fp32 gives {text.number(budget.top_in_fp32)}.")
     for caveat in budget.caveats:
         yield Text(f"Caution: {text.safe(caveat)}.", style="yellow")
     emulated = f" Emulated on the CPU, not run on a GPU: {budget.emulated}." if budget.emulated else ""

@@ -10,8 +10,9 @@ from precaudit.records.trace import TraceRecord
 from precaudit.report import text
 
 LEGEND = (
-    "Own error is what the op itself adds, relative to its result. ULPs (median) count steps between neighbouring "
-    "numbers of the result's format: 0.5 or less is the best possible, and a few are normal for a long sum."
+    "Own error is what the op itself adds, relative to its result. ULPs (median) count steps between "
+    "neighbouring numbers of the result's format: 0.5 or less is the best possible, and a few are normal "
+    "for a long sum."
 )
 
 _LIMITS = {
@@ -46,7 +47,10 @@ def headline(trace: TraceRecord) -> str:
         )
         opening = f"The results' accuracy was not measured (own_only); {largest}"
     elif broken := [found.label for found in results if found.rel == math.inf]:
-        return f"Some results are NaN or infinite where the true values are finite: {text.safe(', '.join(broken))}."
+        return (
+            "Some results are NaN or infinite where the true values are finite: "
+            f"{text.safe(', '.join(broken))}."
+        )
     elif all(op.dtype in ("float64", "complex128") for op in trace.ops):
         return "This run is in fp64, the format of the reference, so its rounding error cannot be measured."
     else:
@@ -78,12 +82,13 @@ def coverage(trace: TraceRecord) -> list[str]:
     )
     if noise := sum(map(accuracy.is_noise, trace.ops)):
         said.append(
-            f"Not ranked: {text.count(noise, 'result')} whose true value is lost in rounding noise or is zero."
+            f"Not ranked: {text.count(noise, 'result')} whose true value is lost in rounding noise or is "
+            "zero."
         )
     if summarised := [i for i, step in enumerate(trace.steps) if step.summarised]:
         said.append(
-            f"Steps {summarised[0]} to {summarised[-1]} are summarised: they were audited, but only the worst op "
-            "at each place and the last results are kept."
+            f"Steps {summarised[0]} to {summarised[-1]} are summarised: they were audited, but only the "
+            "worst op at each place and the last results are kept."
         )
     if trace.own_only:
         said.append(
@@ -109,7 +114,10 @@ def next_step(trace: TraceRecord) -> str | None:
         return None
     compare = "If another run differs, precaudit.compare(a, b) tells rounding from a bug."
     if limit and limit.cause is Cause.PRECISION:
-        return f"Next: if that is too coarse, precaudit.advise finds the modules to keep out of {limit.format}. {compare}"
+        return (
+            "Next: if that is too coarse, precaudit.advise finds the modules to keep out of "
+            f"{limit.format}. {compare}"
+        )
     return (
         f"Next: expect gaps of about {text.number(rel)} between runs that only round differently. {compare}"
     )

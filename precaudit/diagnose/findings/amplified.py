@@ -25,6 +25,8 @@ REARRANGE = (
 
 _SUBTRACTIONS = ("sub", "rsub", "add", "addcmul")
 _CENTRINGS = ("native_layer_norm", "native_batch_norm", "native_group_norm", "cudnn_batch_norm")
+_LOGARITHMS = ("log", "log2", "log10")
+"""Near 1, a logarithm is a subtraction of 1."""
 _SUMS = ("sum", "mean", "dot", "mv", "mm", "addmm", "bmm", "cumsum")
 _GAIN = 8
 _GAIN_OF_A_SUM = 1000
@@ -32,6 +34,8 @@ _GAIN_OF_A_SUM = 1000
 _VISIBLE = 3e-4
 """Half of fp32's digits."""
 _MERGED = 0.2
+_MERGED_BEFORE_CANCELLING = 0.9
+"""A cancellation magnifies any rounding and is a finding itself, so the cast must be worse than usual."""
 _RUINED = 0.1
 _FELT = 0.01
 
@@ -51,7 +55,7 @@ def _operand_size(flow: Flow, op: OpRecord) -> float:
 def cancels(flow: Flow, op: OpRecord) -> bool:
     """Whether the op subtracts, and so loses at least half of the correct digits that its inputs had."""
     name, forward = base(op), op.site.phase is Phase.FORWARD
-    if name in _SUBTRACTIONS or (forward and name in _CENTRINGS):
+    if name in _SUBTRACTIONS or (forward and name in (*_CENTRINGS, *_LOGARITHMS)):
         gain = _GAIN
     elif forward and name in _SUMS:
         gain = _GAIN_OF_A_SUM
@@ -71,10 +75,13 @@ def cancellations(flow: Flow) -> Iterator[Finding]:
         arriving, error = _arriving(flow, op), flow.error(op.node)
         if flow.effect(op.node).carried < min(error, 1) / 4:
             continue
-        sizes = f"Terms of about {amount(_operand_size(flow, op))} cancel to about {amount(rms(op))}"
+        if base(op) in _SUBTRACTIONS:
+            what = f"Terms of about {amount(_operand_size(flow, op))} cancel to about {amount(rms(op))}"
+        else:
+            what = "Its arguments are close to 1" if base(op) in _LOGARITHMS else "Its terms nearly cancel"
         problem = (
-            f"{sizes if base(op) in _SUBTRACTIONS else 'Its terms nearly cancel'}, so their error of "
-            f"{arriving:.1e} leaves the result {off_by(error)}.{consequence(flow, op.node)}"
+            f"{what}, so their error of "
+            f"{arriving:.1e} leaves the result {off_by(error)}.{consequence(flow, op.node, error)}"
         )
         yield at(op, "cancellation", Severity.WARNING, problem, REARRANGE, arriving=arriving, error=error)
 
@@ -97,7 +104,7 @@ def collapses(flow: Flow) -> Iterator[Finding]:
         problem = (
             f"Rounding to {name} merged {percent(merged)} of the distinct values, {kept}: they are about "
             f"{amount(rms(cast))} and move by up to {amount(cast.own.max_abs)}. That leaves {where(op.site)} "
-            f"{off_by(error)}.{consequence(flow, op.node)}"
+            f"{off_by(error)}.{consequence(flow, op.node, error)}"
         )
         remedy = f"Keep these values out of {name}: {keep_in_fp32(cast.site)}."
         yield at(cast, "precision_collapse", Severity.WARNING, problem, remedy, merged=merged, error=error)
@@ -115,10 +122,11 @@ def _collapsed_input(flow: Flow, op: OpRecord) -> OpRecord | None:
     if error < 2 * _GAIN * arriving:
         return None
     before = [flow.ops[key] for key in flow.ancestors(op.node, 6) if key in flow.ops]
+    least = _MERGED_BEFORE_CANCELLING if cancels(flow, op) else _MERGED
     casts = [
         cast
         for cast in before
-        if cast.symptoms.merged >= _MERGED
+        if cast.symptoms.merged >= least
         and arriving / 4 <= cast.own.rel < math.inf
         and _inherited(cast) < cast.own.rel / 8
         and not _is_weight(flow, cast)

@@ -100,9 +100,13 @@ class Flow:
         keys = {op.node for op in suspects}
         spoiled: set[int] = set()
         places = set()
+
+        def newly_spoiled(key: int) -> bool:
+            return key not in spoiled and self.error(key) >= floor
+
         for op in suspects:
             if op.node not in spoiled or op.site.place in places:
-                reached = self.descendants(op.node, lambda k: k not in spoiled and self.error(k) >= floor)
+                reached = self.descendants(op.node, newly_spoiled)
                 spoiled |= reached
                 places.add(op.site.place)
                 yield op, len({self.ops[k].site.place for k in reached & keys} - places)

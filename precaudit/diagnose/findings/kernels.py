@@ -8,23 +8,43 @@ from precaudit.diagnose.findings.flow import Flow, base
 from precaudit.diagnose.findings.wording import amount, at, consequence, format_name, off_by, subject
 from precaudit.numerics.formats import FP32, Format, find_format, get_format
 from precaudit.records.findings import Finding, Severity
-from precaudit.records.ops import Bound, OpRecord
+from precaudit.records.ops import Bound, OpRecord, Phase
 
+_NORMS = ("linalg_vector_norm", "norm")
+_FELT_IN_A_STEP = 0.01
 _LONG_SUM = 256
 _UNBOUNDED = 64
-"""Without a derived bound, an op must lose half its digits, and be off by this many units in the last place."""
+"""Without a derived bound, an op must lose half its digits, and be off by this many ULPs."""
 
 
 def inaccurate(flow: Flow) -> Iterator[Finding]:
     for op in flow.trace.ops:
         if op.nonfinite or not 0 < op.own.rel < math.inf:
             continue
-        if op.bound is None:
+        if _saturates(op):
+            yield _saturated(flow, op)
+        elif op.bound is None:
             fmt = _narrowest_given(flow, op)
             if _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):
                 yield _unbounded(flow, op, fmt)
         elif 1 < op.bound.probable < math.inf:
             yield _beyond_bound(flow, op, op.bound)
+
+
+def _saturates(op: OpRecord) -> bool:
+    """A format without infinities may clamp what is too large for it."""
+    fmt = get_format(op.dtype)
+    return not fmt.has_inf and base(op) in ("_to_copy", "copy") and op.own.max_abs > fmt.eps * fmt.max
+
+
+def _saturated(flow: Flow, op: OpRecord) -> Finding:
+    fmt = get_format(op.dtype)
+    problem = (
+        f"The true value of {subject(op)} reaches {amount(fmt.max + op.own.max_abs)}; {fmt.name} ends at "
+        f"{amount(fmt.max)}, and the cast clamped it.{consequence(flow, op.node, op.own.rel)}"
+    )
+    remedy = "Scale the tensor into the format's range before the cast."
+    return at(op, "overflow", Severity.WARNING, problem, remedy, limit=fmt.max, error=op.own.rel)
 
 
 def _narrowest_given(flow: Flow, op: OpRecord) -> Format:
@@ -44,8 +64,8 @@ def _opening(op: OpRecord) -> str:
 
 def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
     problem = (
-        f"{_opening(op)}: {amount(bound.probable)} times what {bound.terms:,} independent roundings in "
-        f"{format_name(op)} probably add up to."
+        f"{_opening(op)}: {amount(bound.probable)} times the probable bound (n = {bound.terms:,}) in "
+        f"{format_name(op)}."
     )
     severity, remedy, fmt = Severity.WARNING, _remedy(op), _narrowest_given(flow, op)
     if fmt.precision < narrowest(op).precision:
@@ -54,14 +74,21 @@ def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
         remedy = f"If that matters, cast its inputs to {format_name(op)} first."
         if not _loses(flow, op, math.sqrt(fmt.eps)):
             severity = Severity.NOTE
+    elif base(op) in _NORMS and op.site.phase is Phase.OPTIMIZER and op.own.rel < _FELT_IN_A_STEP:
+        severity, remedy = (
+            Severity.NOTE,
+            "A norm for clipping only scales the step, and by no more than that.",
+        )
     figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
-    return at(op, "inaccurate_op", severity, problem + consequence(flow, op.node), remedy, **figures)
+    return at(
+        op, "inaccurate_op", severity, problem + consequence(flow, op.node, op.own.rel), remedy, **figures
+    )
 
 
 def _unbounded(flow: Flow, op: OpRecord, fmt: Format) -> Finding:
     problem = (
         f"{_opening(op)}, so it lost more than half of {fmt.name}'s digits. No error bound is known for this "
-        f"op.{consequence(flow, op.node)}"
+        f"op.{consequence(flow, op.node, op.own.rel)}"
     )
     remedy = "Its inputs may be ill-conditioned, or its algorithm unstable: run it in a wider format."
     return at(op, "inaccurate_op", Severity.WARNING, problem, remedy, error=op.own.rel)
@@ -77,8 +104,11 @@ def _remedy(op: OpRecord) -> str:
             f"No order of rounding explains the element at {op.bound.index}, so suspect the kernel: try "
             f"contiguous inputs, or {wider}, and report it to its authors."
         )
-    if base(op) in ("linalg_vector_norm", "norm"):
-        return f"Its running sum drifts. Use x.square().sum().sqrt(), which sums pairwise, or compute in {wider}."
+    if base(op) in _NORMS:
+        return (
+            "Its running sum drifts. Use x.square().sum().sqrt(), which sums pairwise, or compute in "
+            f"{wider}."
+        )
     if op.bound.terms >= _LONG_SUM:
         return f"Its running sum drifts. Accumulate in {wider}, or add in chunks and then add the chunks."
     return f"Compute it in {wider}."

@@ -133,7 +133,7 @@ def _finding(flow: Flow, op: OpRecord, cause: int | None, spread: list[int]) -> 
 
 
 def _is_skipped(flow: Flow, op: OpRecord, spread: list[int]) -> bool:
-    """Whether a GradScaler deals with it. No scale cures the forward pass, except where it scales the loss."""
+    """Whether a GradScaler deals with it. No scale cures the forward pass, but it scales the loss there."""
     if op.site.phase is Phase.FORWARD and not (
         op.site.op.startswith("c10d.") or (base(op) == "mul" and math.prod(op.shape) == 1)
     ):
@@ -150,11 +150,17 @@ def _account(flow: Flow, op: OpRecord, cause: int | None) -> _Account:
     kind, what = ("nan", "NaN") if math.isnan(found.high) else ("overflow", "infinity")
     sides = ((found.low, found.true_low), (found.high, found.true_high))
     beyond = [true for real, true in sides if not math.isfinite(real) and fmt.max < abs(true) < math.inf]
+    received = op.site.op.startswith("c10d.") and op.own.rel < math.inf and cause is None
+    if received and not (beyond and op.own.sampled):
+        problem = f"It gave {what}, which came from another rank: this rank's part was finite."
+        return _Account(kind, problem, "Look at the other ranks' findings.")
     if beyond and (cause is None or kind == "overflow"):
         true = max(beyond, key=lambda value: (value > 0, abs(value)))
         problem = (
             f"The true value of {subject(op)} reaches {amount(true)}; {fmt.name} ends at {amount(fmt.max)}."
         )
+        if received:  # the sample missed the element
+            problem += " Another rank's part may have overflowed before the sum."
         return _Account("overflow", problem, _overflow_remedy(op))
     if cause is not None:
         return _from_meant_values(flow, cause, kind, what)
@@ -164,9 +170,6 @@ def _account(flow: Flow, op: OpRecord, cause: int | None) -> _Account:
             f"{fmt.name}'s limit of {amount(fmt.max)}."
         )
         return _Account(kind, problem, _overflow_remedy(op))
-    if op.site.op.startswith("c10d."):
-        problem = f"It gave {what}, which came from another rank: this rank's part was finite."
-        return _Account(kind, problem, "Look at the other ranks' findings.")
     operation = _UNDEFINED.get(base(op))
     gave = f"It gave {what} from finite inputs" + (f" ({operation})" if operation else "")
     true_is_finite = math.isfinite(found.true_low) and math.isfinite(found.true_high)
@@ -182,7 +185,7 @@ def _account(flow: Flow, op: OpRecord, cause: int | None) -> _Account:
         return _Account(
             kind, f"It gave {what}. Its input may have held that already: {unseen}", "Check it.", True
         )
-    remedy = "A wider format will not help: clamp the input, or add an epsilon."
+    remedy = "A wider format will not help: clamp the input, add an epsilon, or use a stable form."
     return _Account(kind, f"{gave}, and does so in fp64 too.", remedy, True)
 
 
@@ -195,8 +198,8 @@ def _from_meant_values(flow: Flow, cause: int, kind: str, what: str) -> _Account
         )
         return _Account(kind, problem, "Clean that tensor, or trace the code that makes it.", True)
     problem = (
-        f"It gave {what} from the infinities of {where(flow.nodes[cause].site)}, as happens when a whole row is "
-        "masked or a masked value is multiplied by zero."
+        f"It gave {what} from the infinities of {where(flow.nodes[cause].site)}, as happens when a whole "
+        "row is masked or a masked value is multiplied by zero."
     )
     remedy = (
         "Leave one element of each row unmasked, or mask with a finite number such as finfo(dtype).min / 2."
@@ -228,8 +231,8 @@ def _spoiled_by(flow: Flow, op: OpRecord) -> tuple[str, str] | None:
     most = max(earlier.symptoms.flushed for earlier in flushed)
     start = min((e for e in flushed if e.symptoms.flushed >= most / 2), key=lambda e: e.node)
     problem = (
-        f"The fault starts with an underflow: {where(start.site)} flushed {percent(start.symptoms.flushed)} of "
-        f"its values to zero in {format_name(start)}"
+        f"The fault starts with an underflow: {where(start.site)} flushed "
+        f"{percent(start.symptoms.flushed)} of its values to zero in {format_name(start)}"
     )
     for earlier in flushed:
         added = dict(flow.nodes[earlier.node].arguments) if base(earlier) == "add" else {}

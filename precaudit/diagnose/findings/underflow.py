@@ -12,7 +12,7 @@ from precaudit.records.ops import OpRecord, Phase
 MASTER_WEIGHTS = "Keep the parameters, and so the optimizer's state, in fp32, and use autocast for the speed."
 
 _MATERIAL = 0.03
-"""The relative error that the zeros must cause, in the op and all the way to a result: 60 roundings to fp16."""
+"""The relative error that the zeros must cause, all the way to a result. It is 60 roundings to fp16."""
 _MATERIAL_IN_STATE = 0.1
 """An optimizer scales each element by its own state, so there the count of zeros matters, not their norm."""
 
@@ -45,8 +45,9 @@ def find(flow: Flow) -> Iterator[Finding]:
         lost, fmt = op.symptoms, get_format(op.dtype)
         problem = (
             f"{percent(lost.flushed)} of the non-zero values of {subject(op)} became zero, with "
-            f"{percent(lost.flushed_energy)} of its squared norm: they are about {amount(_typical_flushed(op))}, "
-            f"and {fmt.name} starts at {amount(fmt.min_subnormal)}.{consequence(flow, op.node)}"
+            f"{percent(lost.flushed_energy)} of its squared norm: they are about "
+            f"{amount(_typical_flushed(op))}, and {fmt.name} starts at "
+            f"{amount(fmt.min_subnormal)}.{consequence(flow, op.node, op.own.rel)}"
         )
         if later:
             problem += f" Places after it that underflow too: {later:,}."

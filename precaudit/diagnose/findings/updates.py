@@ -143,9 +143,9 @@ def _finding(flow: Flow, stuck: list[_Change]) -> Finding:
     name = root.output if root and root.role is Role.STATE else f"a tensor of shape {op.shape}"
     step = op.symptoms.update / math.sqrt(math.prod(op.shape))
     problem = (
-        f"{percent(share)} of the updates to {name} were lost: they are about {amount(step)} on values of about "
-        f"{amount(rms(op))}, and {fmt.name} cannot record a change below {fmt.eps / 4:.1e} to {fmt.eps / 2:.1e} "
-        "of a value."
+        f"{percent(share)} of the updates to {name} were lost: they are about {amount(step)} on values of "
+        f"about {amount(rms(op))}, and {fmt.name} cannot record a change below {fmt.eps / 4:.1e} to "
+        f"{fmt.eps / 2:.1e} of a value."
     )
     if len(stuck) > 1:
         problem += f" Other tensors that lose updates here: {len(stuck) - 1:,}."

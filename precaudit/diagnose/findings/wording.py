@@ -23,7 +23,7 @@ def at(op: OpRecord, kind: str, severity: Severity, problem: str, remedy: str, *
 
 
 def amount(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:
@@ -59,15 +59,17 @@ def result_name(flow: Flow, key: int) -> str:
     return f"the result of {where(flow.nodes[key].site)}"
 
 
-def consequence(flow: Flow, key: int) -> str:
-    """A sentence, with a space before it, on the result that this node's error reaches; or nothing."""
+def consequence(flow: Flow, key: int, caused: float) -> str:
+    """A sentence, with a space before it, on the result that an error of `caused` here reaches.
+
+    Empty if that result's error is so much larger that it may have another cause.
+    """
     effect = flow.effect(key)
-    if flow.trace.own_only or (effect.end == key and key not in flow.results):
-        return ""
     rel = flow.error(effect.end) or effect.carried
-    return (
-        f" {'Further on,' if effect.end != key else 'So'} {result_name(flow, effect.end)} is {off_by(rel)}."
-    )
+    if flow.trace.own_only or (effect.end == key and key not in flow.results) or min(rel, 1) > 4 * caused:
+        return ""
+    opening = "So" if effect.end == key else "Further on,"
+    return f" {opening} {result_name(flow, effect.end)} is {off_by(rel)}."
 
 
 def keep_in_fp32(site: Site) -> str:
