@@ -3,13 +3,22 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint coverage test-torch
 
 demo: $(VENV)/.ready
 	$(BIN)/python docs/examples/first_trace.py
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2
+
+coverage: $(VENV)/.ready
+	$(BIN)/python tests/torch_db.py --variants fp32 bf16
+	$(BIN)/python tests/torch_db.py --variants fp16 inference sampled --samples 8
+
+# make test-torch VERSION=2.11.0
+test-torch:
+	$(if $(VERSION),,$(error name a release, as in make test-torch VERSION=2.11.0))
+	$(MAKE) test VENV=.venv-torch$(VERSION) TORCH=torch==$(VERSION)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

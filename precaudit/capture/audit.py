@@ -38,6 +38,7 @@ class Audit:
         "exhaustive",
         "forced",
         "inputs",
+        "patching",
         "provenance",
         "rule",
         "site",
@@ -59,18 +60,21 @@ class Audit:
         self.cuts: list[measure.Cut] | None = None
         self.wide: Call | None = None
         self.was: Tensor | None = None
+        self.patching = False
+        """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
 
     def prepare(self, drawing: bool) -> None:
         """Check the inputs, and copy whatever the op is about to overwrite."""
         rule, provenance = self.rule, self.provenance
         call = self.call = rule.resolve(self.call) if rule.resolve else self.call
         inputs: dict[int, None] = {}
+        unread = rule.overwrites + call.op.outs + (rule.ignores(call) if rule.ignores else ())
+        if rule.patches and rule.patches(call):
+            target = provenance.touch(call["self"])
+            self.patching, unread = target.patchy, (*unread, "self") if target.blank else unread
         for name in call.op.tensors:
-            unread = (
-                name in rule.overwrites or name in call.op.outs or (name == "self" and call.get("beta") == 0)
-            )
             for tensor in tensors_in(call.args.get(name)):
-                if unread:
+                if name in unread:
                     entry = provenance.touch(tensor)
                     if name in self.written and not entry.exact and memory.is_reinterpreted(tensor, entry):
                         provenance.ledger.unaudited(self.site, REINTERPRETED)
@@ -100,7 +104,7 @@ class Audit:
         if rule.drawn:
             self.call = self.call.replace(**rule.drawn(returned))
         entries = {name: provenance.memory.entry(real) for name, real in results.items()}
-        found = self._own(results)
+        found = {} if self.patching else self._own(results)
         shadows = {} if provenance.own_only else self._replay(results, entries)
         arguments = scalar_arguments(self.call)
         for name, real in results.items():
@@ -111,6 +115,7 @@ class Audit:
             entry.opaque = (
                 not provenance.own_only and shadows.get(name) is None and name[0] == "_" and is_inexact(real)
             )
+            entry.patchy = self.patching or (entry.patchy and not memory.covers(real, entry))
             self._annotate(key, role, real, shadows.get(name), returned)
             if name in found:
                 shadow = None if provenance.own_only else memory.peek(real, entry)
@@ -121,7 +126,7 @@ class Audit:
             elif (
                 measure.is_recorded(name, real, rule)
                 and self.call.get("output_mask") is None
-                and not rule.outputs
+                and not (rule.outputs or self.patching)
             ):
                 provenance.ledger.unaudited(self.site, f"its reference gives no result for {name}")
 
@@ -134,6 +139,7 @@ class Audit:
             if _torch.has_memory(real):
                 entry = provenance.memory.entry(real)
                 memory.follow(real, entry)
+                entry.patchy = entry.patchy and not memory.covers(real, entry)
                 role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(self.call)
                 key = provenance.wrote(
                     real, entry, self.site, role, self.inputs, arguments=arguments, output=name

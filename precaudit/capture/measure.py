@@ -226,7 +226,8 @@ def sample(
         scale=found.scale,
         extremes=_extremes(real, shadow) if parts[0].numel() < real.numel() else None,
         verified=rows["real"] is not rows["exact"],
-        narrowing=call.op.base in ("_to_copy", "copy_", "arange", "linspace") and fmt.precision < FP32.precision,
+        narrowing=call.op.base in ("_to_copy", "copy_", "arange", "linspace")
+        and fmt.precision < FP32.precision,
     )
 
 

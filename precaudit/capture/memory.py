@@ -41,6 +41,7 @@ class Entry:
         "node",
         "opaque",
         "parameter",
+        "patchy",
         "pending",
         "probe",
         "ref",
@@ -55,6 +56,8 @@ class Entry:
         """The node that wrote it last."""
         self.blank = False
         """Allocated, and not yet written by any op."""
+        self.patchy = False
+        """Allocated, and since then written only in parts, so some elements may still have no values."""
         self.opaque = False
         """A kernel's private result, for which the rule computes no shadow."""
         self.parameter = False
@@ -181,6 +184,14 @@ def share(tensor: Tensor, entry: Entry, source: Tensor, source_entry: Entry) -> 
     entry.hold(source_entry.buffer)
     entry.dtype, entry.exact = tensor.dtype, False
     return True
+
+
+def share_storage(entry: Entry, source: Entry, device: torch.device) -> None:
+    """Give a byte-for-byte copy of a whole storage the shadow of its source."""
+    assert source.buffer is not None
+    data = source.buffer.data
+    entry.hold(source.buffer if data.device == device else _Buffer(data.to(device)))
+    entry.dtype, entry.exact = source.dtype, False
 
 
 def follow(tensor: Tensor, entry: Entry) -> None:

@@ -48,6 +48,8 @@ class Tracer(_torch.QuickMode):
         if not isinstance(func, _torch.OpOverload):
             return self._higher_order(func, args, kwargs)
         if any(map(_torch.has_own_dispatch, types)):
+            if all(map(_torch.is_symbolic, filter(_torch.has_own_dispatch, types))):
+                return func(*args, **kwargs)
             return NotImplemented  # a subclass such as DTensor unwraps itself, and its plain ops come back
         route = routes.route(func)
         way = route.way
@@ -116,8 +118,11 @@ class Tracer(_torch.QuickMode):
         audits: list[tuple[Audit, str | None]] = []
         if not all(map(_torch.has_memory, tensors)):
             return self._unshadowed(route, call, site, tensors, self._run(route, args, kwargs))
-        if route.op.base == "copy_" and self.delivery(call):
-            return self._run(route, args, kwargs)
+        if route.op.base == "copy_":
+            if self.delivery(call):
+                return self._run(route, args, kwargs)
+            if all(t.dtype is torch.uint8 for t in tensors) and self._copied_storage(call, site):
+                return args[0]
         with ledger.lock, _torch.no_dispatch(), _torch.no_torch_function():
             for part in rule.split(call) if rule.split else (call,):
                 audit = Audit(part, rule, site, self.escapes, self.exhaustive)
@@ -143,6 +148,24 @@ class Tracer(_torch.QuickMode):
                     ledger.unaudited(site, lost)
             ledger.flush_if_due()
         return returned
+
+    def _copied_storage(self, call: Call, site: Site) -> bool:
+        """Do a `copy_` of all the bytes of a shadowed storage, as `deepcopy` does it, if this is one."""
+        provenance, pair = self.provenance, tensors_in([call["self"], call["src"]])
+        with self.ledger.lock, _torch.unobserved():
+            entries = [provenance.touch(tensor) for tensor in pair]
+            target, source = entries[0], entries[-1]
+            whole = (
+                len(pair) == 2 and all(map(memory.covers, pair, entries)) and target.nbytes == source.nbytes
+            )
+            if not whole or source.exact or source.dtype is torch.uint8 or source.node is None:
+                return False
+            if not all(tensor.dim() == 1 for tensor in pair) or memory.was_overwritten(source):
+                return False
+            call.run()
+            memory.share_storage(target, source, pair[0].device)
+            provenance.wrote(pair[0], target, site, Role.MOVE, (source.node,))
+        return True
 
     def _run(self, route: Route, args: Any, kwargs: Any) -> Any:
         if route.autocasts:
@@ -180,7 +203,8 @@ class Tracer(_torch.QuickMode):
             # `ctc_loss` copies its list of lengths into a new tensor by hand: an input like any other.
             blank = tensor.numel() > 0 and (tensor.dim() != 1 or _torch.calling_function() != "ctc_loss")
             with self.ledger.lock:
-                self.provenance.memory.entry(tensor).blank = blank
+                entry = self.provenance.memory.entry(tensor)
+                entry.blank = entry.patchy = blank
         elif tensor.numel() == 1 and not tensor.is_complex() and tensor.is_cpu:
             with self.observer.observing("torch.tensor") as site:
                 entry, value = self.provenance.memory.entry(tensor), tensor.item()

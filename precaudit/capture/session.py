@@ -1,5 +1,6 @@
 """One trace from start to end: it installs the mode and the hooks, and takes them away again."""
 
+import os
 import threading
 from contextlib import ExitStack
 from typing import Any
@@ -30,6 +31,16 @@ def active() -> "Session | None":
     return _active
 
 
+def _forked() -> None:
+    """A forked worker, such as a `DataLoader`'s, inherits the mode, but its records would go nowhere."""
+    if _active is not None:
+        _active.mode.open = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)
+
+
 class Session:
     def __init__(self, *, exhaustive: bool, own_only: bool, detailed_steps: int, timeout: float = 30) -> None:
         self.ledger = Ledger(detailed_steps)
@@ -55,7 +66,12 @@ class Session:
             if model is not None:
                 with self.observer.observing("start") as site:
                     self.observer.add_model(model, site)
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            try:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            except RuntimeError as error:
+                raise UsageError(
+                    "a trace cannot start inside torch.compile; put it around the call"
+                ) from error
             Hooks(self.observer, self.mode).install(stack)
             self.job.install(stack)
             for name in (*escapes.SHARING, *escapes.COPYING):

@@ -74,7 +74,9 @@ def dtype_name(dtype: object) -> str:
 
 def find_format(spec: object) -> Format | None:
     """The format meant by a `Format`, its name, or a torch or NumPy dtype; None if there is none."""
-    return spec if isinstance(spec, Format) else _ALIASES.get(dtype_name(str(spec)).lower())
+    if isinstance(spec, Format):
+        return spec
+    return _ALIASES.get(dtype_name(spec.__name__ if isinstance(spec, type) else str(spec)).lower())
 
 
 def get_format(spec: object) -> Format:

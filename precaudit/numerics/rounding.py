@@ -92,6 +92,8 @@ def as_tensor(value: Any, name: str) -> tuple[Tensor, object]:
     if isinstance(value, Tensor):
         if value.is_complex():
             raise UsageError(f"{name} is complex; pass torch.view_as_real({name})")
+        if value.layout is not torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+            raise UsageError(f"{name} must be a dense tensor that holds its values")
         return value.detach(), value.dtype
     try:
         array = np.asarray(value)

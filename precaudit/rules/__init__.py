@@ -20,14 +20,18 @@ from precaudit.rules import (  # noqa: F401  (importing a family registers its r
     sync_batch_norm,
 )
 from precaudit.rules.call import Signature
-from precaudit.rules.registry import Rule, on_register, registered
+from precaudit.rules.registry import Rule, on_register, protected, registered
 
 REPLAY = Rule()
+REPLAY_FOREIGN = Rule(lambda call: protected(call).run())
 
 
 @cache
 def rule_for(op: Signature) -> Rule:
-    return registered(op) or random.rule(op) or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
+    rule = registered(op) or random.rule(op)
+    if op.namespace not in ("aten", "prims"):
+        return rule or REPLAY_FOREIGN
+    return rule or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
 
 
 on_register(rule_for.cache_clear)

@@ -112,10 +112,10 @@ def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
 
 
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
-    sizes = _apply(call, lambda attention, grad: attention.backward(grad, absolute=True))
-    return {
-        name: Scale(_terms(call), size, staged=4) for name, size in zip(_GRADIENTS[:3], sizes, strict=False)
-    }
+    sizes = _apply(
+        call, lambda attention, grad: attention.backward(grad, bias=_wants_bias(call), absolute=True)
+    )
+    return {name: Scale(_terms(call), size, staged=4) for name, size in zip(_GRADIENTS, sizes, strict=True)}
 
 
 def _sample(call: Call) -> list[Piece] | None:

@@ -1,6 +1,7 @@
 """Convolution, forward and backward."""
 
 import math
+from itertools import cycle
 
 from torch import Tensor
 
@@ -108,16 +109,24 @@ def _fans(call: Call) -> tuple[int, int]:
     return fans[::-1] if call["transposed"] else fans
 
 
+def _overlaps(call: Call) -> int:
+    """Where oneDNN does not apply, the CPU adds each tap's share to a result in that result's format."""
+    taps, strides = call["weight"].shape[2:], call["stride"]
+    if not call["weight"].is_cpu:
+        return 1
+    return math.prod(math.ceil(k / s) for k, s in zip(taps, cycle(strides), strict=False))
+
+
 def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
-    staged = 1 + (call["bias"] is not None)
+    staged = (_overlaps(call) if call["transposed"] else 1) + (call["bias"] is not None)
     return {"out": Scale(_fans(call)[0] + 1, absolute(call).run(), staged)}
 
 
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
     positions = call["grad_output"][:, 0].numel()
     terms = _fans(call)[1], call["input"][:, 0].numel() if call["transposed"] else positions, positions
-    magnitudes = absolute(call).run()
-    return {name: Scale(n, m, 2) for name, n, m in zip(_GRADIENTS, terms, magnitudes, strict=True)}
+    staged = 2 if call["transposed"] else 1 + _overlaps(call), 2, 2
+    return dict(zip(_GRADIENTS, map(Scale, terms, absolute(call).run(), staged), strict=True))
 
 
 register(

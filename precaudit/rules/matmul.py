@@ -29,6 +29,10 @@ def _reference(call: Call) -> Any:
     return getattr(torch.ops.aten, call.op.base).default(**args)
 
 
+def _unscaled(call: Call) -> tuple[str, ...]:
+    return ("self",) if call.args.get("beta") == 0 else ()
+
+
 def _sample(call: Call) -> list[Piece] | None:
     base = call.op.base.removesuffix("_")
     left, right = _OPERANDS[base]
@@ -92,7 +96,7 @@ for _name, _operands in _OPERANDS.items():
     _linear = _name != "_addmm_activation"
     register(
         [name for name in (_name, f"{_name}_") if hasattr(torch.ops.aten, name)],
-        Rule(reference=_reference, sample=_sample, scale=_scale if _linear else None, operands=_operands),
+        Rule(_reference, _sample, _scale if _linear else None, ignores=_unscaled, operands=_operands),
     )
 register("_grouped_mm", Rule(reference=_grouped, operands=("self", "mat2")))
 register("_scaled_mm", Rule(reference=_scaled, operands=("self", "mat2")))

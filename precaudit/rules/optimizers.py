@@ -72,7 +72,12 @@ def _sample_fused(call: Call) -> Any:
 register(
     "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_",
     Rule(
-        reference=_fused, sample=_sample_fused, split=_by_position, follows=("state_steps",), elementwise=True
+        reference=_fused,
+        sample=_sample_fused,
+        split=_by_position,
+        ignores=lambda call: ("momentum_buffer_list",) if call.get("is_first_step") else (),
+        follows=("state_steps",),
+        elementwise=True,
     ),
 )
 register(

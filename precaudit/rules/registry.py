@@ -50,6 +50,10 @@ class Rule:
     """Arguments that the op changes although its schema does not say so."""
     overwrites: tuple[str, ...] = ()
     """Arguments whose values are not read."""
+    ignores: Callable[[Call], tuple[str, ...]] | None = None
+    """The same, where it depends on the call."""
+    patches: Callable[[Call], bool] | None = None
+    """Whether it only replaces some elements of `self`, so that the others need have no values yet."""
     follows: tuple[str, ...] = ()
     """Results that are bookkeeping or random draws: their shadows are the real values."""
     operands: tuple[str, ...] = ()
@@ -121,6 +125,8 @@ def register_rule(
         return {next(iter(results)): Scale(terms, magnitude, staged=1)}
 
     def decorate(reference: Reference) -> Reference:
+        if not callable(reference) or not (scale is None or callable(scale)):
+            raise UsageError(f"the reference and the scale of {target} must be functions")
         rule = Rule(reference=lambda call: _apply(reference, call), scale=scales if scale else None)
         register([str(target)], rule)
         return reference
@@ -130,11 +136,17 @@ def register_rule(
 
 def _apply(function: Callable[..., Any], call: Call) -> Any:
     keywords: Sequence[str] = call.op.names[len(call.op.positional) :]
+    call = protected(call)
     devices = {t.device for t in call.tensors() if t.is_cuda}
     with torch.random.fork_rng(devices):  # a user's function must not move the run's generators
         return function(
             *(call[name] for name in call.op.positional), **{name: call[name] for name in keywords}
         )
+
+
+def protected(call: Call) -> Call:
+    """The call with copies of what it only reads, for code that may write where it does not say it does."""
+    return call.map(Tensor.clone).replace(**{n: call.args[n] for n in call.op.written if n in call.args})
 
 
 def absolute(call: Call) -> Call:

@@ -10,7 +10,12 @@ _ADDENDS = ("source", "src", "values", "grad_output")
 
 
 def _adds(call: Call) -> bool:
-    return call.get("reduce", default="sum") in ("sum", "add") and call.get("accumulate", default=True)
+    plain = "replace" if call.op.base.removesuffix("_") == "scatter" else "sum"
+    return call.get("reduce", default=plain) in ("sum", "add") and call.get("accumulate", default=True)
+
+
+def _replaces(call: Call) -> bool:
+    return not call.get("include_self", default=True) or (call.get("reduce") is None and not _adds(call))
 
 
 def _scale(call: Call, results: Results) -> dict[str, Scale]:
@@ -43,5 +48,10 @@ def _sample_embedding(call: Call) -> list[Piece]:
 
 register("index_add index_add_", Rule(sample=_sample_index_add, scale=_scale, sparse=True))
 register("embedding_dense_backward", Rule(sample=_sample_embedding, scale=_scale, sparse=True))
-register("scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_", Rule(scale=_scale))
-register("index_put index_put_ _index_put_impl_", Rule(scale=_scale, sets_shape=("indices",)))
+register(
+    "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_",
+    Rule(scale=_scale, patches=_replaces),
+)
+register(
+    "index_put index_put_ _index_put_impl_", Rule(scale=_scale, patches=_replaces, sets_shape=("indices",))
+)

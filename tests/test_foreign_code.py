@@ -1,0 +1,193 @@
+"""Code that precaudit has no rule for: users' own ops, compiled functions and higher-order ops."""
+
+import itertools
+
+import pytest
+import torch
+from kit import data, gap, net
+from torch.nn.attention.flex_attention import flex_attention
+
+import precaudit
+from precaudit import UsageError, register_rule
+
+_numbers = itertools.count()
+
+
+def custom(function, mutates=()):
+    schema = "(Tensor(a!) x) -> ()" if mutates else "(Tensor x) -> Tensor"
+    return torch.library.custom_op(
+        f"tests::op{next(_numbers)}", function, mutates_args=mutates, schema=schema
+    )
+
+
+def traced(op, x):
+    with precaudit.trace(quiet=True) as run:
+        y = op(x / 3)
+        shadow = run.shadow(y)
+    return run, y, shadow, " ".join(gap.reason for gap in run.unaudited)
+
+
+def only_fp32(x):
+    if x.dtype is not torch.float32:
+        raise TypeError("fp32 only")
+    return x.sum(0)
+
+
+X = torch.linspace(-1, 2, 60).view(10, 6)
+
+
+def test_an_op_without_a_rule_is_replayed():
+    run, _, shadow, _ = traced(custom(lambda x: x.sin()), X)
+    assert torch.equal(shadow, (X.double() / 3).sin()) and not run.unaudited
+    assert run.ops[-1].site.op.startswith("tests.op") and 0 < run.ops[-1].own.rel < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (only_fp32, "TypeError: fp32 only"),
+        (lambda x: x.float().sin(), "register_rule"),
+        (lambda x: x + torch.rand_like(x), "random numbers"),
+    ],
+)
+def test_an_op_that_cannot_be_replayed_is_listed(function, reason):
+    _, y, shadow, reasons = traced(custom(function), X)
+    after = torch.get_rng_state()
+    torch.manual_seed(0)
+    assert torch.equal(y, function(X / 3)) and torch.equal(after, torch.get_rng_state())
+    assert reason in reasons and torch.equal(shadow, y.double())
+
+
+@pytest.mark.parametrize(("fault", "beyond"), [(1, False), (1.001, True)])
+def test_a_registered_rule_gives_a_shadow_and_a_bound(fault, beyond):
+    op = custom(lambda x: only_fp32(x) * fault)
+    assert traced(op, X)[3]
+    register_rule(op, scale=lambda x: (len(x), x.abs().sum(0)))(lambda x: x.sum(0))
+    run, _, shadow, _ = traced(op, X)
+    assert torch.equal(shadow, (X.double() / 3).sum(0)) and not run.unaudited
+    assert (run.ops[-1].bound.worst_case > 1) == beyond
+
+
+def test_a_rule_for_an_op_that_writes():
+    def halve(x):
+        x.copy_(x.float() * 0.7)
+
+    op = custom(halve, ["x"])
+    register_rule(op)(lambda x: x.mul_(0.7))
+    run, _, shadow, _ = traced(lambda y: (op(y), y)[1], X)
+    assert torch.equal(shadow, X.double() / 3 * 0.7) and not run.unaudited and run.ops[-1].own.rel < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("reference", "reason"),
+    [
+        (lambda x: 1 / 0, "ZeroDivisionError"),
+        (lambda x: x.sum(), "another shape"),
+        (lambda x: None, "no result"),
+        (lambda x: x.float().sin(), "float32"),
+        (lambda x: torch.empty(1 << 50), "own_only=True"),
+    ],
+)
+def test_a_failing_rule_never_stops_the_run(reference, reason):
+    op = custom(lambda x: x.sin())
+    register_rule(op)(reference)
+    _, y, shadow, reasons = traced(op, X)
+    assert torch.equal(y, (X / 3).sin()) and torch.equal(shadow, y.double()) and reason in reasons
+
+
+def test_a_careless_rule_cannot_touch_the_run():
+    op, x, before = custom(lambda x: x.sin()), X.double(), torch.get_rng_state()
+    register_rule(op)(lambda x: x.sin_() + 0 * torch.rand(1))
+    with precaudit.trace(quiet=True) as run:
+        y = x / 3
+        op(y), op(x)
+        assert torch.equal(run.shadow(y), X.double() / 3)
+    assert torch.equal(x, X.double()) and torch.equal(y, x / 3) and torch.equal(before, torch.get_rng_state())
+
+
+def test_an_op_that_writes_without_saying_so_writes_once():
+    library = torch.library.Library("undeclared", "DEF")
+    library.define("count(Tensor x, Tensor calls) -> Tensor")
+    library.impl("count", lambda x, calls: (calls.add_(1), x.sin())[1], "CPU")
+    calls = torch.zeros(1, dtype=torch.int64)
+    traced(lambda x: torch.ops.undeclared.count(x, calls), X)
+    assert calls.item() == 1
+
+
+def test_misuse_of_register_rule():
+    op = custom(lambda x: x.sin())
+    with pytest.raises(UsageError, match="needs an op"):
+        register_rule(torch.sin)
+    with pytest.raises(UsageError, match="function"):
+        register_rule(op)(3)
+    register_rule(op)(torch.sin)
+    with pytest.raises(UsageError, match="already has a rule"):
+        register_rule(op)(torch.sin)
+
+
+def test_a_custom_op_sees_its_callers_autocast():
+    op = custom(lambda x: x @ x.T)
+    with torch.autocast("cpu", torch.bfloat16):
+        plain = op(X / 3)
+        _, y, shadow, _ = traced(op, X)
+    assert y.dtype == plain.dtype and torch.equal(y, plain)
+    assert gap(shadow, X.double() @ X.double().T / 9) < 1e-15
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_code_runs_eagerly_says_so_and_compiles_again_afterwards(fullgraph, warm):
+    runs, model, x = [], net(), data()[0]
+
+    def backend(graph, inputs):
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=fullgraph)
+    if warm:
+        compiled(x)
+        runs.clear()
+    with precaudit.trace(compiled, quiet=True) as run:
+        compiled(x).sum().backward()
+    assert not runs and "torch.compile" in run.unaudited[0].reason and "torch.compile" in repr(run)
+    assert {"up", "act", "down"} <= {op.site.module for op in run.ops}
+    compiled(x)
+    assert runs
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_inside_a_compiled_function_is_refused():
+    def step(x):
+        with precaudit.trace(quiet=True):
+            return x.sin()
+
+    with pytest.raises(UsageError, match=r"inside torch\.compile"):
+        torch.compile(step, backend="eager")(X)
+    assert step(X).shape == X.shape
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["flex_attention", "cond"])
+def test_a_higher_order_op_is_unchanged_and_never_looks_clean(name):
+    def function(x):
+        if name == "cond":
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+        return flex_attention(x, x, x, lambda score, b, h, q, k: score + (q - k) / 7)
+
+    x = torch.randn(1, 2, 8, 16)
+    plain = function(x / 3)
+    _, y, shadow, reasons = traced(function, x)
+    assert torch.equal(y, plain) and torch.equal(function(x / 3), plain)
+    assert reasons or gap(shadow, function(x.double() / 3)) < 1e-13
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript():
+    def function(x):
+        return (x * 0.3 + 1).sin() * x
+
+    with torch.no_grad():
+        scripted = torch.jit.trace(function, X)
+        plain = [scripted(X / 3) for _ in range(3)][-1]
+    _, y, shadow, reasons = traced(scripted, X)
+    assert torch.equal(y, plain) and (reasons or gap(shadow, function(X.double() / 3)) < 1e-15)

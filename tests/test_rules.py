@@ -1,0 +1,168 @@
+"""Every case of `op_cases.py` in every dtype: its shadow, its bound and its sample."""
+
+from functools import lru_cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from op_cases import CASES, DTYPES
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import precaudit
+from precaudit.capture.measure import measure_op
+from precaudit.numerics.formats import dtype_name
+
+KEPT_IN_16_BITS = [("aten.native_layer_norm_backward", name) for name in ("grad_weight", "grad_bias")]
+"""Rightly beyond their bounds on the CPU; a test below shows it."""
+
+
+class Broken(TorchDispatchMode):
+    """Sits below the tracer, as a kernel does, and spoils what one family of ops returns."""
+
+    def __init__(self, op, factor):
+        super().__init__()
+        self.op, self.factor = op, factor
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        returned = func(*args, **(kwargs or {}))
+        if self.op in func.name():
+            for tensor in tree_leaves(returned)[: None if "backward" in func.name() else 1]:
+                if tensor is not None and tensor.is_floating_point():
+                    tensor.mul_(self.factor)
+        return returned
+
+
+@lru_cache(maxsize=8)
+def seeds_for(name, dtype, device):
+    """Gradients to start backward with."""
+    case, rng = CASES[name], torch.Generator().manual_seed(3)
+    roots = [t for t in tree_leaves(case.function(*case.inputs(dtype, device))) if t.requires_grad]
+    return [torch.randn(t.shape, generator=rng).to(t) for t in roots]
+
+
+def results_of(name, inputs, seeds):
+    outputs = tree_leaves(CASES[name].function(*inputs))
+    grads = torch.autograd.grad([t for t in outputs if t.requires_grad], inputs, seeds, allow_unused=True)
+    return [*outputs, *(grad for grad in grads if grad is not None)]
+
+
+def traced(name, dtype, device, **options):
+    inputs, seeds = CASES[name].inputs(dtype, device), seeds_for(name, dtype, device)
+    with precaudit.trace(quiet=True, **options) as run:
+        results = results_of(name, inputs, seeds)
+        shadows = [run.shadow(t) for t in results]
+    assert not run.unaudited
+    return run, results, shadows
+
+
+def family(run, name, device):
+    found = [op for op in run.ops if CASES[name].op in op.site.op]
+    if not found and device != "cpu":
+        pytest.skip("this device uses other ops")
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, dtype, device):
+    case, seeds = CASES[name], seeds_for(name, dtype, device)
+    run, results, shadows = traced(name, dtype, device)
+    whole = traced(name, dtype, device, exhaustive=True)[0]
+
+    if device == "cpu":  # some CUDA kernels add in another order every time
+        assert all(map(torch.equal, results, results_of(name, case.inputs(dtype, device), seeds)))
+
+    true = results_of(name, case.inputs(dtype, device, wide=True), [seed.double() for seed in seeds])
+    for shadow, want in zip(shadows, true, strict=True):
+        assert (shadow - want).norm() <= 1e-13 * want.norm()
+
+    assert all(op.bound for op in family(whole, name, device))
+    excused = KEPT_IN_16_BITS if device == "cpu" and dtype is not torch.float32 else ()
+    for op in (op for op in (*whole.ops, *run.ops) if op.bound and (op.site.op, op.output) not in excused):
+        assert op.bound.worst_case <= 1 and op.bound.probable <= 1, (op.site.op, op.output, op.bound)
+
+    assert not any(op.own.sampled for op in whole.ops) and any(op.own.sampled for op in run.ops)
+    for part, op in zip(run.ops, whole.ops, strict=True):
+        assert (part.site.op, part.output, part.effective_format) == (
+            op.site.op,
+            op.output,
+            op.effective_format,
+        )
+        for field in ("own", "total"):
+            estimate, truth = getattr(part, field).rel, getattr(op, field).rel
+            assert truth / 2 <= estimate <= truth * 2, (op.site.op, op.output, field, part.own.measured)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float32, 1.02), (torch.bfloat16, 2)], ids=["fp32", "bf16"]
+)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layout == "plain"])
+def test_a_broken_kernel_is_beyond_its_bound(name, dtype, factor):
+    seeds_for(name, dtype, "cpu")
+    with Broken(CASES[name].op, factor):
+        run = traced(name, dtype, "cpu")[0]
+    spoiled = [op for op in family(run, name, "cpu") if op.own.rel > (factor - 1) / 2]
+    assert spoiled
+    for op in spoiled:
+        assert op.bound.probable > 1, (op.site.op, op.output, op.bound)
+        if dtype is torch.float32 and op.bound.terms < 10_000:  # beyond that, the worst case allows 2%
+            assert op.bound.worst_case > 1, (op.site.op, op.output, op.bound)
+
+
+def test_a_sum_that_is_kept_in_16_bits_is_beyond_the_bound():
+    """The CPU's LayerNorm really does add up its bias gradient in the input's dtype."""
+    x, bias = torch.randn(4096, 32).bfloat16(), torch.zeros(32).bfloat16().requires_grad_()
+    with precaudit.trace(quiet=True) as run:
+        F.layer_norm(x, [32], torch.ones_like(bias), bias).backward(torch.ones_like(x))
+    (op,) = [op for op in run.ops if op.output == "grad_bias"]
+    assert (op.bound.probable > 1) == (bias.grad[0].item() != 4096)
+
+
+def test_the_bound_names_the_wrong_element():
+    a, b = torch.randn(2, 90, 90)
+    wrong = a @ b
+    wrong[17, 63] += 0.01
+    (op,) = measure_op(torch.ops.aten.mm.default, (a, b), None, wrong)
+    assert op.bound.index == (17, 63) and op.bound.worst_case == pytest.approx(
+        0.01 / op.bound.allowed, rel=0.01
+    )
+
+
+def test_the_split_is_its_definition():
+    x, w = torch.randn(40, 60), torch.randn(60, 30)
+    with precaudit.trace(quiet=True) as run:
+        a, b = x.bfloat16(), w.bfloat16()
+        out = (a @ b).double()
+    (op,) = [op for op in run.ops if op.site.op == "aten.mm"]
+    exact, true = a.double() @ b.double(), x.double() @ w.double()
+    rounded = precaudit.round_to(exact, "bf16")
+    terms = exact - true, 0 * exact, rounded - exact, out - rounded
+    assert list(op.split.to_dict().values()) == pytest.approx([t.norm().item() for t in terms], rel=1e-9)
+    assert op.own.rel == pytest.approx(((out - exact).norm() / exact.norm()).item(), rel=1e-9)
+    assert op.total.rel == pytest.approx(((out - true).norm() / true.norm()).item(), rel=1e-9)
+
+
+def test_an_fp64_kernel_with_the_same_fault_does_not_hide_it():
+    """The reference gets contiguous copies, so a fault with strided inputs shows even if fp64 has it too."""
+
+    def careless(x):
+        return torch.sin(x.as_strided(x.shape, x.contiguous().stride()))
+
+    library = torch.library.Library("strides", "DEF")
+    library.define("sin(Tensor x) -> Tensor")
+    library.impl("sin", careless, "CPU")
+    x = torch.randn(8, 8)
+    with precaudit.trace(quiet=True) as run:
+        torch.ops.strides.sin(x), torch.ops.strides.sin(x.T)
+    assert run.ops[0].own.rel < 1e-6 < 0.1 < run.ops[1].own.rel
+
+
+def test_a_non_finite_element_outside_the_sample_is_found(device):
+    x = torch.rand(300, 301, device=device)
+    x[123, 77] = 100
+    with precaudit.trace(quiet=True) as run:
+        x.exp()
+    (op,) = run.ops
+    assert op.own.sampled and op.nonfinite.high == torch.inf and op.nonfinite.true_high < torch.inf
