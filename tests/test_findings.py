@@ -197,6 +197,15 @@ def test_a_moving_average_that_never_moves(update):
     assert not average(torch.float32).findings
 
 
+def test_an_average_whose_two_updates_undo_each_other():
+    mean, x = torch.tensor([1.5]).bfloat16(), torch.tensor([1.75]).bfloat16()
+    with precaudit.trace(quiet=True) as run:
+        for _ in range(5):
+            mean.mul_(0.99).add_(x, alpha=0.01)
+    assert mean.item() == 1.5 and not any(op.symptoms.lost for op in run.ops)
+    assert only(run, "lost_update").site.op == "aten.add_"
+
+
 def test_an_iteration_that_has_converged_is_not_stuck():
     x, root = 1 + torch.rand(8).bfloat16(), torch.ones(8).bfloat16()
     with precaudit.trace(quiet=True) as run:

@@ -12,6 +12,7 @@ from precaudit.records.ops import Bound, OpRecord, Phase
 
 _NORMS = ("linalg_vector_norm", "norm")
 _FELT_IN_A_STEP = 0.01
+_FEW_ULPS = 4
 _LONG_SUM = 256
 _UNBOUNDED = 64
 """Without a derived bound, an op must lose half its digits, and be off by this many ULPs."""
@@ -79,6 +80,8 @@ def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
             Severity.NOTE,
             "A norm for clipping only scales the step, and by no more than that.",
         )
+    elif op.own.rel < _FEW_ULPS * fmt.eps:
+        severity = Severity.NOTE
     figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
     return at(
         op, "inaccurate_op", severity, problem + consequence(flow, op.node, op.own.rel), remedy, **figures

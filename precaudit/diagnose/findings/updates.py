@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from precaudit.diagnose.findings.flow import Flow, base, is_in_place, rms
-from precaudit.diagnose.findings.underflow import MASTER_WEIGHTS
+from precaudit.diagnose.findings.underflow import MASTER_WEIGHTS, flushes
 from precaudit.diagnose.findings.wording import amount, at, format_name, percent
 from precaudit.numerics.formats import FP32, get_format
 from precaudit.records.findings import Finding, Severity
@@ -20,7 +20,7 @@ _ALL_TENSORS = 0.5
 _FP64_NOISE = 1e-13
 _REPEATS = 3
 """So many updates at one place make a temporary an accumulator."""
-_STEADY = 0.9
+_STEADY = 0.95
 """An iteration whose true steps shrink faster than this has converged, and is not stuck."""
 _OLDER_THAN_THE_TRACE = (Role.STATE, Role.SOURCE)
 
@@ -81,7 +81,13 @@ def _changes(flow: Flow) -> Iterator[_Change]:
             continue
         root = roots[op.node] = roots.get(previous, previous)
         moves = op.symptoms.update > _FP64_NOISE * op.norm and not op.nonfinite
-        if moves and not flow.is_true_zero(op.node) and not _is_compensated(flow, op, previous):
+        underflows = flushes(op) and rms(op) < get_format(op.dtype).min_normal
+        if (
+            moves
+            and not underflows
+            and not flow.is_true_zero(op.node)
+            and not _is_compensated(flow, op, previous)
+        ):
             changes.setdefault((root, op.site.step), _Change(root)).ops.append(op)
             repeats[root, op.site.place] += 1
     for change in changes.values():
@@ -150,13 +156,16 @@ def _finding(flow: Flow, stuck: list[_Change]) -> Finding:
     if len(stuck) > 1:
         problem += f" Other tensors that lose updates here: {len(stuck) - 1:,}."
     figures = {"lost": share, "lost_energy": change.lost / change.energy, "update": step}
-    return at(op, "lost_update", Severity.WARNING, problem, _remedy(op), **figures)
+    # An fp32 average stands still only while it is very near its target.
+    settled = base(op) == "lerp" and fmt.precision >= FP32.precision
+    severity = Severity.NOTE if settled else Severity.WARNING
+    return at(op, "lost_update", severity, problem, _remedy(op), **figures)
 
 
 def _remedy(op: OpRecord) -> str:
     if get_format(op.dtype).precision >= FP32.precision:
         return "Take larger steps, or keep this value in fp64."
-    if op.site.phase is Phase.OPTIMIZER:
+    if op.site.phase is Phase.OPTIMIZER and base(op) != "lerp":
         return MASTER_WEIGHTS
     return "Keep this value in fp32, and cast it where it is used."
 
@@ -186,7 +195,7 @@ def _frozen_recurrences(flow: Flow) -> Iterator[Finding]:
 def _may_update(op: OpRecord) -> bool:
     """Every op of the loop stands still. The update is the one that rounds a sum."""
     sums = base(op) in ("add", "sub", "lerp", "addcmul", "_to_copy") or op.output.startswith("running_")
-    return sums and op.own.rel > 0 and not op.symptoms.update
+    return sums and op.own.rel > 0 and not op.symptoms.lost
 
 
 def _rounds_most(op: OpRecord, loop: list[OpRecord]) -> bool:
