@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from precaudit import audit as audit
+    from precaudit import testing as testing
     from precaudit.api.advice import Advice as Advice
     from precaudit.api.budget import Budget as Budget
     from precaudit.api.compare import Comparison as Comparison
@@ -82,6 +83,7 @@ _HOMES = {
 _SUBMODULES: tuple[str, ...] = (
     "nn",
     "audit",
+    "testing",
 )
 
 __all__ = sorted([*_HOMES, *_SUBMODULES])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from precaudit.api.reportable import Reportable
 from precaudit.api.trace import Trace
 from precaudit.diagnose.compare.runs import Run
 from precaudit.diagnose.compare.verdict import compare_runs
@@ -14,14 +15,19 @@ from precaudit.records.file import SUFFIX
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text
 from precaudit.report.comparison import render_comparison
+from precaudit.report.document import Page
+from precaudit.report.pages.comparison import comparison_page
 
 Saved = str | os.PathLike[str]
 Side = Trace | Saved | Sequence[Trace | Saved]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Comparison(ComparisonRecord):
+class Comparison(ComparisonRecord, Reportable):
     """Whether two runs differ by rounding or by something real, where, and why."""
+
+    def _page(self) -> Page:
+        return comparison_page(self)
 
     def __repr__(self) -> str:
         return text.as_text(render_comparison(self))

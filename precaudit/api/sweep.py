@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from precaudit.api.reportable import Reportable
 from precaudit.api.trace import Trace
 from precaudit.errors import UsageError
 from precaudit.records.plain import plain
 from precaudit.records.sweep import RowRecord, SweepRecord
+from precaudit.report.document import Page
+from precaudit.report.pages.sweep import sweep_page
 from precaudit.report.sweep import render_modules, render_sweep
 from precaudit.report.text import as_text
 
@@ -64,7 +67,7 @@ class _NoSuchRow(UsageError, KeyError):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Sweep(SweepRecord, Mapping[str, Row]):
+class Sweep(SweepRecord, Reportable, Mapping[str, Row]):
     """One computation in several precision modes. `sweep["bf16"]` is a `Row`."""
 
     rows: tuple[Row, ...]
@@ -94,6 +97,9 @@ class Sweep(SweepRecord, Mapping[str, Row]):
         """The figures, without tensors or traces."""
         rows = [row.to_dict() for row in self.rows]
         return {"title": self.title, "rows": rows, "mpmath_elements": self.mpmath_elements}
+
+    def _page(self) -> Page:
+        return sweep_page(self)
 
     def __repr__(self) -> str:
         return as_text(render_sweep(self))

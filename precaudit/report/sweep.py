@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from precaudit.records.sweep import OBSERVED, ModuleError, RowRecord, SweepRecord
-from precaudit.report.text import count, number, safe
+from precaudit.report.text import count, number, safe, ulps
 
 _MODULES_SHOWN = 6
 _RING = "ring from rank "
@@ -29,16 +29,35 @@ def render_modules(sweep: SweepRecord) -> Iterator[RenderableType]:
         yield _module_table(rows, names, "gradient", "gradient error")
 
 
+def headline(sweep: SweepRecord) -> str:
+    """Each mode's error in one sentence."""
+    said = (
+        f"{row.mode} {'failed' if row.failure or row.error is None else number(row.error.rel)}"
+        for row in sweep.rows
+    )
+    return safe(f"Relative error of the output against fp64: {', '.join(said)}.")
+
+
 def render_sweep(sweep: SweepRecord) -> Iterator[RenderableType]:
-    rows = sweep.rows
     yield Text(safe(f"{sweep.title}, against fp64"))
-    for row in rows:
+    yield from render_errors(sweep)
+    yield from render_details(sweep)
+
+
+def render_errors(sweep: SweepRecord) -> Iterator[RenderableType]:
+    """What failed, and one line for each mode."""
+    for row in sweep.rows:
         if row.failure:
             yield Text(safe(f"{row.mode}: {row.failure}"))
         if row.mode == OBSERVED and row.effective_format:
             yield Text(f"observed: {_explained(row)}")
     yield Text()
-    yield _errors(rows)
+    yield _errors(sweep.rows)
+
+
+def render_details(sweep: SweepRecord) -> Iterator[RenderableType]:
+    """Orders of summation, the worst modules, and notes."""
+    rows = sweep.rows
     if any(row.order_errors for row in rows):
         yield Text()
         yield _orders([row for row in rows if row.order_errors])
@@ -52,10 +71,6 @@ def _explained(row: RowRecord) -> str:
     shown = ", ".join(row.matches[:4]) + (f" and {len(row.matches) - 4} more" if len(row.matches) > 4 else "")
     bits = f"its bits are reproduced by: {shown}" if row.matches else "no order tried reproduces its bits"
     return f"{row.effective_format} fits it best{'' if row.failure else ', within its bound'}; {bits}"
-
-
-def _ulps(value: float) -> str:
-    return f"{value:.2g}" if value < 10 else f"{value:.0f}" if value < 1e5 else number(value)
 
 
 def _table(headers: Sequence[str], lines: Iterable[Sequence[str]], names: int = 1) -> Table:
@@ -80,8 +95,8 @@ def _cells(row: RowRecord) -> dict[str, str]:
         }
     cells |= {
         "correct\nbits": f"{row.error.bits:.1f}",
-        "ULP\nmedian": _ulps(row.error.ulp_median),
-        "ULP\np99": _ulps(row.error.ulp_p99),
+        "ULP\nmedian": ulps(row.error.ulp_median),
+        "ULP\np99": ulps(row.error.ulp_p99),
     }
     if row.loss is not None:
         cells["loss"] = number(row.loss)

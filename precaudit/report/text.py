@@ -25,6 +25,10 @@ def number(value: float | None) -> str:
     return f"{value:.1e}" if value and math.isfinite(value) else f"{value:g}"
 
 
+def ulps(value: float) -> str:
+    return f"{value:.2g}" if value < 10 else f"{value:.0f}" if value < 1e5 else number(value)
+
+
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 

@@ -1,0 +1,22 @@
+"""What every result can do: show itself in a notebook, and write a report."""
+
+import os
+from typing import Any
+
+from precaudit.report import files
+from precaudit.report.document import Page
+
+
+class Reportable:
+    def _page(self) -> Page:
+        raise NotImplementedError
+
+    def write_report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained file. Its extension picks the format: `.html`, `.md` or `.json`."""
+        result: Any = self
+        files.write_report(path, self._page, result.to_dict)
+
+    def _repr_html_(self) -> str | None:
+        from precaudit.report.html import as_frame  # jinja2 is needed only here
+
+        return as_frame(self._page())

@@ -1,0 +1,103 @@
+"""The command line's grammar and help."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from precaudit import __version__
+
+MODES = ("fp32", "tf32", "fp16", "bf16")
+
+_STATUSES = """\
+exit status:
+  0  clean, or no more than rounding
+  1  a real difference, or an error finding
+  2  bad usage or a bad file
+  3  undetermined, or nothing was checked"""
+_EXAMPLE = """\
+example:
+  precaudit run -o a.precaudit --steps 2 train.py
+  precaudit run -o b.precaudit --steps 2 train.py --fused
+  precaudit compare a.precaudit b.precaudit -o report.html"""
+_RUN = """\
+Run a script unchanged, and trace it from its first model call. If it fails or
+is interrupted, the trace so far is saved. The exit status is the script's."""
+_TORCHRUN = """\
+Under torchrun, OUT becomes a folder with one file for each rank:
+  torchrun --nproc-per-node 2 -m precaudit run -o OUT train.py"""
+
+
+def _positive(written: str) -> int:
+    if not written.isdecimal() or int(written) < 1:
+        raise argparse.ArgumentTypeError(f"{written!r} is not a positive whole number")
+    return int(written)
+
+
+def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = argparse.ArgumentParser(
+        prog="precaudit",
+        description="Two PyTorch runs give different numbers. Is it rounding or a bug, and where?",
+        epilog=f"{_EXAMPLE}\n\n{_STATUSES}",
+        **style,
+    )
+    parser.add_argument("--version", action="version", version=f"precaudit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str, **more: str) -> argparse.ArgumentParser:
+        described: dict[str, Any] = {"description": f"{summary.capitalize()}.", **more}
+        return commands.add_parser(name, help=summary, **described, **style)
+
+    usage = "%(prog)s -o OUT [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    run = command("run", "trace an unmodified script", description=_RUN, epilog=_TORCHRUN, usage=usage)
+    # torchrun refuses an option that abbreviates two of its own, such as --start, wherever it stands.
+    add = run.add_argument
+    add("-o", "--output", metavar="OUT", required=True, help="the trace file to write")
+    add("--steps", metavar="N", type=_positive, help="end the script after N optimizer steps")
+    add("--precision", choices=MODES, help="run each model call and backward pass in this mode")
+    add("--from-launch", action="store_true", help="trace from `import torch`: for a script without a model")
+    add("--exhaustive", action="store_true", help="measure every element of large ops, not a sample")
+    add("--own-only", action="store_true", help="keep no shadow: for a model too large for one")
+    waiting = "how long a rank waits for the others' traces (default 120)"
+    add("--timeout", metavar="SECONDS", type=_positive, default=120, help=waiting)
+    add("-q", "--quiet", action="store_true", help="print no report")
+    add(
+        "-m",
+        dest="module",
+        metavar="MODULE",
+        nargs=argparse.REMAINDER,
+        help="run a module, as `python -m` does",
+    )
+    add(
+        "script",
+        metavar="SCRIPT",
+        nargs=argparse.REMAINDER,
+        help="the script; all that follows is passed to it",
+    )
+
+    report = command("report", "show what a trace found", epilog=_STATUSES)
+    report.add_argument("trace", metavar="TRACE", help="a trace file, or a folder with one for each rank")
+    compare = command("compare", "tell whether two runs differ by rounding or by a bug", epilog=_STATUSES)
+    compare.add_argument("a", metavar="A", help="a trace file, or a folder with one for each rank")
+    compare.add_argument("b", metavar="B", help="the same of the other run")
+    for reader in (report, compare):
+        reader.add_argument("-o", "--output", metavar="FILE", help="also write a report: .html, .md or .json")
+    command("demo", "answer a few typical questions about small models")
+    return parser, run
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, run = _parser()
+    options = parser.parse_args(argv)
+    if options.command == "run":
+        words = [*(options.module or ()), *options.script]
+        if words[:1] == ["--"]:
+            del words[0]
+        if not words:
+            run.error("name a script, or a module with -m")
+        if not options.output:
+            run.error("-o needs a path")
+        options.target, options.arguments, options.module = words[0], words[1:], options.module is not None
+        options.folder = options.output.endswith(("/", os.sep))
+    return options

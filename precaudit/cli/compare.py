@@ -1,0 +1,26 @@
+"""`precaudit compare`."""
+
+import sys
+from argparse import Namespace
+
+from precaudit.api.compare import compare
+from precaudit.cli.console import Status, say, show
+from precaudit.records.comparison import EQUIVALENT, Verdict
+from precaudit.report import files
+from precaudit.report.comparison import render_comparison
+from precaudit.report.pages.comparison import comparison_page
+
+
+def main(options: Namespace) -> Status:
+    if options.output is not None:
+        files.format_of(options.output)
+    result = compare(options.a, options.b)
+    show(render_comparison(result), sys.stdout)
+    if options.output:
+        files.write_report(
+            options.output, lambda: comparison_page(result, (options.a, options.b)), result.to_dict
+        )
+        say(f"wrote {options.output}")
+    if result.verdict is Verdict.UNDETERMINED:
+        return Status.UNDETERMINED
+    return Status.CLEAN if result.verdict in EQUIVALENT else Status.FOUND

@@ -1,0 +1,1 @@
+"""Tracing a script that was not written for it."""

@@ -1,0 +1,196 @@
+"""Starting a trace at a script's first model call, and ending it after enough steps."""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from precaudit import _torch
+from precaudit.capture import session
+from precaudit.capture.escapes import patched
+from precaudit.capture.models import leaves
+from precaudit.emulate.precision import precision
+from precaudit.emulate.state import Emulation
+from precaudit.errors import PrecauditError
+from precaudit.records.trace import TraceRecord
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Enough(SystemExit):
+    """Ends the script once it has taken the steps that were asked for."""
+
+
+class Follower:
+    def __init__(
+        self,
+        *,
+        steps: int | None,
+        mode: str | None,
+        from_launch: bool,
+        options: dict[str, Any],
+        keep: Callable[[TraceRecord], None],
+    ) -> None:
+        """`keep` receives the trace when it ends, and `options` are those of a `Session`."""
+        self.steps, self.mode, self.options, self.keep = steps, mode, options, keep
+        self.enough = False
+        self.fault: PrecauditError | None = None
+        self._from_launch = from_launch
+        self._session: session.Session | None = None
+        self._over = False
+        self._inside = False
+        self._thread = threading.main_thread()
+
+    def install(self, stack: ExitStack) -> None:
+        # Now, since the stance cannot be changed once a compiled model has been entered.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # A forward hook would run too late: the tracer's own hooks would miss the call that is under way.
+        stack.enter_context(patched(nn.Module, "__call__", self._calling))
+        if self.steps:
+            stack.enter_context(register_optimizer_step_pre_hook(lambda *_: self._stop_if_enough(False)))
+        if self.mode:
+            autograd: Any = torch.autograd
+            for name in ("backward", "grad"):
+                stack.enter_context(patched(autograd, name, self._differentiating))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+        if self._from_launch:
+            self._start(None)
+
+    def finish(self, error: BaseException | None) -> None:
+        """End the trace, if it is running."""
+        running, self._session, self._over = self._session, None, True
+        if running is None:
+            return
+        with _beneath_the_scripts_modes(running.mode):
+            record = running.stop(error)
+        self.keep(_first_steps(record, self.steps) if self.steps else record)
+        try:
+            running.job.collectives.raise_fault()
+        except PrecauditError as fault:
+            self.fault = fault
+
+    def _start(self, model: nn.Module | None) -> None:
+        starting = session.Session(**self.options)
+        with _beneath_the_scripts_modes(starting.mode):
+            starting.start(model)
+        self._session = starting
+
+    def _forked(self) -> None:
+        """A `DataLoader`'s workers inherit the mode, and would audit ops that nobody reads."""
+        if self._session is not None:
+            self._session.mode.open = False
+        self._session, self._over, self.enough = None, True, False
+
+    def _stop_if_enough(self, at_model_call: bool) -> None:
+        if self._session is not None and self.steps:
+            ledger = self._session.ledger
+            if len(ledger.steps) + (at_model_call and bool(ledger.step.updaters)) >= self.steps:
+                self.enough = True
+                self.finish(None)
+        if self.enough:
+            raise Enough(0)
+
+    def _is_outermost(self) -> bool:
+        return not self._inside and threading.current_thread() is self._thread and _torch.graph_task() == -1
+
+    def _calling(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_outermost() or not _is_model(module):
+                return call(module, *args, **kwargs)
+            self._stop_if_enough(True)
+            if self._session is None and not self._over and session.active() is None:
+                self._start(_whole_model(module))
+            with self._in_mode():
+                output = call(module, *args, **kwargs)
+            widen = self.mode in ("fp16", "bf16") and self._session is not None
+            return _widened(output) if widen and next(module.parameters()).dtype not in _HALVES else output
+
+        return __call__
+
+    def _differentiating(self, differentiate: Callable[..., Any]) -> Callable[..., Any]:
+        def in_mode(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_outermost():
+                return differentiate(*args, **kwargs)
+            with self._in_mode():
+                return differentiate(*args, **kwargs)
+
+        return in_mode
+
+    @contextmanager
+    def _in_mode(self) -> Iterator[None]:
+        """For one call only: a block around the whole run would not nest with the script's own autocast."""
+        with ExitStack() as stack:
+            if self.mode and self._session is not None:
+                stack.enter_context(precision(self.mode))
+            stack.callback(setattr, self, "_inside", False)
+            self._inside = True
+            yield
+
+
+def _is_model(module: nn.Module) -> bool:
+    """It has weights, and this is not a trial call from a constructor or the call of a parametrization."""
+    weight = next(module.parameters(), None)
+    if weight is None or weight.is_meta or isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return False
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return False
+        if frame.f_globals.get("__name__") == nn.utils.parametrize.__name__:
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _whole_model(part: nn.Module) -> nn.Module:
+    """The largest model that holds `part`, so that `model.encoder(x)` is named as `model` names it."""
+    whole, size = part, 0
+    for item in gc.get_objects():
+        if issubclass(type(item), nn.Module):
+            with suppress(AttributeError):  # its constructor failed
+                modules = list(item.modules())
+                if len(modules) > size and any(module is part for module in modules):
+                    whole, size = item, len(modules)
+    return whole
+
+
+def _widened(output: Any) -> Any:
+    """The script's own code after the model expects fp32."""
+    if not any(tensor.dtype in _HALVES for _, tensor in leaves(output)):
+        return output
+    return _torch.tree_map(lambda x: x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x, output)
+
+
+@contextmanager
+def _beneath_the_scripts_modes(ours: _torch.TorchDispatchMode) -> Iterator[None]:
+    """A script's own mode, such as a FLOP counter, removes whichever mode is on top when its block ends."""
+    lifted = []
+    while (modes := _torch.active_modes()) and modes[-1] is not ours and not isinstance(modes[-1], Emulation):
+        lifted.append(_torch.pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(lifted):
+            _torch.push_mode(mode)
+
+
+def _first_steps(trace: TraceRecord, steps: int) -> TraceRecord:
+    """Without the start of the next step, such as the drawing of its batch."""
+    return replace(
+        trace,
+        steps=trace.steps[:steps],
+        ops=[op for op in trace.ops if op.site.step < steps],
+        nodes={key: node for key, node in trace.nodes.items() if node.site.step < steps},
+        observations=[seen for seen in trace.observations if seen.site.step < steps],
+        replicas_differ=[seen for seen in trace.replicas_differ if seen.site.step < steps],
+    )

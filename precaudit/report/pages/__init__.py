@@ -1,0 +1,1 @@
+"""What each kind of result puts on its page."""

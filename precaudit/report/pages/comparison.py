@@ -1,0 +1,187 @@
+"""The page of a comparison."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from precaudit.records.comparison import EQUIVALENT, BoundaryGap, ComparisonRecord, ValueGap, Verdict
+from precaudit.records.ops import Phase, Site
+from precaudit.records.values import RESULTS, Kind
+from precaudit.report import comparison_wording as wording
+from precaudit.report import text
+from precaudit.report.document import (
+    Block,
+    Callout,
+    Facts,
+    Grid,
+    Heading,
+    LogPlot,
+    Page,
+    Paragraph,
+    Series,
+    Table,
+    Tone,
+)
+from precaudit.report.pages.common import brief_place
+
+_REAL, _SHADOWS = "real gap", "shadows' gap"
+
+
+def comparison_page(comparison: ComparisonRecord, names: Sequence[str] = ()) -> Page:
+    """`names` say what runs a and b are, such as their files."""
+    verdict = comparison.verdict
+    tone: Tone = "good" if verdict in EQUIVALENT else "warning" if verdict is Verdict.UNDETERMINED else "bad"
+    blocks: list[Block] = [Facts(list(_facts(comparison)))]
+    blocks += [Callout("Warning", (warning,), "warning") for warning in comparison.warnings]
+    if comparison.values:
+        blocks += [_along(comparison), *_over_steps(comparison)]
+    blocks += _evidence(comparison)
+    blocks += [Heading("Not compared"), *map(Paragraph, comparison.skipped or ("Nothing.",))]
+    if comparison.values:
+        blocks += [Heading("Every result"), _grid(comparison.values)]
+    runs = f"{names[0]} (a) against {names[1]} (b)" if names else "two runs"
+    return Page(f"precaudit: {runs}", comparison.summary, tone, blocks, wording.label(comparison))
+
+
+def _facts(comparison: ComparisonRecord) -> Iterator[tuple[str, str]]:
+    if comparison.origin:
+        yield "Origin", f"{text.place(comparison.origin)} (run {comparison.origin_run})"
+    if comparison.difference:
+        yield "What differs", comparison.difference
+    if comparison.amplifier:
+        yield "Amplifier", text.place(comparison.amplifier)
+    if comparison.remedy:
+        yield "Remedy", comparison.remedy
+
+
+def _agreement(gap: ValueGap | wording.Row) -> str:
+    return "none" if gap.shadow_gap is None else "agree" if gap.agrees else "differ"
+
+
+def _evidence(comparison: ComparisonRecord) -> Iterator[Block]:
+    rows, sentences = wording.rows(comparison), wording.evidence(comparison)
+    if rows or sentences:
+        yield Heading("Evidence")
+    if rows:
+        yield Table(
+            ("result", "step", _REAL, _SHADOWS, "shadows"),
+            [
+                (
+                    row.label,
+                    str(row.step),
+                    text.number(row.real_gap),
+                    text.number(row.shadow_gap),
+                    _agreement(row),
+                )
+                for row in rows
+            ],
+            (False, True, True, True, False),
+        )
+    yield from map(Paragraph, sentences)
+
+
+def _position(site: Site, boundaries: Sequence[BoundaryGap], values: Sequence[ValueGap]) -> int:
+    """Where a site falls among the boundaries and the results that follow them."""
+    if site.op in ("start", "input") or (site.op == "source" and site.module):
+        return next(
+            (i for i, b in enumerate(boundaries) if site.op == "source" and b.module == site.module), 0
+        )
+    if site.phase is not Phase.OPTIMIZER:
+        # An op's effect shows at its module's exit: the output going forward, and the input going back.
+        leaving = "<out>" if site.phase is Phase.FORWARD else "<in>"
+        exits = [
+            i
+            for i, b in enumerate(boundaries)
+            if b.phase is site.phase and b.module == site.module and b.name.endswith(leaving)
+        ]
+        parted = next((i for i, b in enumerate(boundaries) if not b.agrees), None)
+        if exits and (parted is None or parted > exits[0]):
+            return next((i for i in exits if not boundaries[i].agrees), exits[0])
+        if parted is not None:
+            return parted
+    kinds = {Phase.FORWARD: RESULTS, Phase.BACKWARD: (Kind.GRADIENT,), Phase.OPTIMIZER: (Kind.PARAMETER,)}
+    candidates = [i for i, value in enumerate(values) if value.kind in kinds[site.phase]] or [0]
+    return len(boundaries) + min(
+        candidates,
+        key=lambda i: (
+            values[i].agrees,
+            values[i].identical,
+            values[i].name.rpartition(".")[0] != site.module,
+        ),
+    )
+
+
+def _along(comparison: ComparisonRecord) -> LogPlot:
+    step, boundaries = wording.rows(comparison)[0].step, comparison.boundaries
+    values = sorted((v for v in comparison.values if v.step == step), key=lambda v: RESULTS.index(v.kind))
+    errors = [max(v.error_a or 0, v.error_b or 0) or None for v in values]
+    marks = [
+        (_position(site, boundaries, values), f"{name}: {brief_place(site)}")
+        for name, site in (("origin", comparison.origin), ("amplifier", comparison.amplifier))
+        if site and (name == "origin" or site.step == step)
+    ]
+    return LogPlot(
+        "Where the runs part" + (f", in step {step}" if comparison.values[-1].step else ""),
+        wording.LEGEND
+        + " Between modules a trace keeps only the shadows, so the real gap is drawn for the results."
+        * bool(boundaries),
+        labels=[f"{b.name} ({b.phase})" for b in boundaries] + [f"{v.kind} {v.name}" for v in values],
+        ticks=[b.module or b.name for b in boundaries] + [v.name for v in values],
+        series=[
+            Series(_SHADOWS, [gap.shadow_gap for gap in (*boundaries, *values)]),  # type: ignore[attr-defined]
+            Series(_REAL, [*(None for _ in boundaries), *(v.real_gap for v in values)], dots=True),
+            Series("the runs' rounding error", [*(b.error or None for b in boundaries), *errors]),
+        ],
+        bands=[b.phase.value for b in boundaries]
+        + [f"{v.kind}s".replace("watcheds", "watched") for v in values],
+        marks=marks,
+    )
+
+
+def _over_steps(comparison: ComparisonRecord) -> Iterator[LogPlot]:
+    by_step = defaultdict(list)
+    for value in comparison.values:
+        by_step[value.step].append(value)
+    if len(by_step) < 2:
+        return
+    steps = sorted(by_step)
+    pooled = (wording.rows(replace(comparison, values=tuple(by_step[step]))) for step in steps)
+    worst = [max(rows, key=lambda row: row.real_gap or 0) for rows in pooled]
+    origin = comparison.origin
+    yield LogPlot(
+        "Gaps over steps",
+        "In each step, the kind of result with the largest real gap, taken as one vector.",
+        labels=[f"step {row.step}: {row.label}" for row in worst],
+        ticks=[f"step {step}" for step in steps],
+        series=[
+            Series(_SHADOWS, [row.shadow_gap for row in worst]),
+            Series(_REAL, [row.real_gap for row in worst], dots=True),
+        ],
+        marks=[(steps.index(origin.step), "origin")] if origin and origin.step in steps else [],
+    )
+
+
+def _grid(values: Sequence[ValueGap]) -> Grid:
+    ordered = sorted(values, key=lambda v: (v.agrees, v.step, -(v.shadow_gap or 0)))
+    return Grid(
+        "result",
+        {
+            "step": "integer",
+            "kind": "text",
+            "name": "text",
+            _REAL: "error",
+            _SHADOWS: "error",
+            "allowed": "error",
+            "error of a": "error",
+            "error of b": "error",
+            "shadows": "text",
+        },
+        [
+            (
+                *(v.step, v.kind + (f" ({v.combined})" if v.combined else ""), v.name),
+                *(v.real_gap, v.shadow_gap, v.tolerance, v.error_a, v.error_b, _agreement(v)),
+            )
+            for v in ordered
+        ],
+        "those whose shadows differ first",
+    )
