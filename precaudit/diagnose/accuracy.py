@@ -11,7 +11,7 @@ from precaudit.numerics.formats import FORMATS, FP32, Format, get_format
 from precaudit.records.ops import OpRecord
 from precaudit.records.plain import Record
 from precaudit.records.trace import TraceRecord
-from precaudit.records.values import RESULTS, Kind
+from precaudit.records.values import RESULTS, Kind, Observation
 
 
 class Cause(StrEnum):
@@ -56,7 +56,7 @@ _LABELS = {
 
 def accuracies(trace: TraceRecord) -> list[Accuracy]:
     """One entry for each watched name and each other kind of result; without any, the last op's."""
-    latest = defaultdict(list)
+    latest: dict[tuple[str, Kind], list[Observation]] = defaultdict(list)
     for seen in trace.observations:
         value = seen.value
         if seen.kind in RESULTS and value.shadow is not None and _is_float(value.dtype):
@@ -81,7 +81,7 @@ def _is_float(dtype: str) -> bool:
 
 
 def is_noise(op: OpRecord) -> bool:
-    """Whether the true result is zero, as for a bias that feeds BatchNorm, so a relative error means nothing."""
+    """Whether the true result is zero, as for a bias before BatchNorm, so relative error is void."""
     if op.nonfinite or (op.bound and op.bound.probable > 1):
         return False
     if op.total is not None:

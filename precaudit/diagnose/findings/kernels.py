@@ -80,12 +80,18 @@ def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
             Severity.NOTE,
             "A norm for clipping only scales the step, and by no more than that.",
         )
-    elif op.own.rel < _FEW_ULPS * fmt.eps:
+    elif op.own.rel < _harmless(op, fmt) or flow.is_true_zero(op.node):
         severity = Severity.NOTE
     figures = {"error": op.own.rel, "probable": bound.probable, "worst_case": bound.worst_case}
     return at(
         op, "inaccurate_op", severity, problem + consequence(flow, op.node, op.own.rel), remedy, **figures
     )
+
+
+def _harmless(op: OpRecord, fmt: Format) -> float:
+    """The CPU's convolutions add up 16-bit gradients in 16 bits, in every healthy run that uses them."""
+    narrow_gradient = op.site.phase is Phase.BACKWARD and fmt.precision < FP32.precision
+    return math.sqrt(fmt.eps) if narrow_gradient else _FEW_ULPS * fmt.eps
 
 
 def _unbounded(flow: Flow, op: OpRecord, fmt: Format) -> Finding:
