@@ -309,7 +309,7 @@ def test_a_long_sum_drifts():
 def test_a_narrow_gradient_is_an_alarm_once_half_its_digits_are_gone(tokens, severity):
     table, same = torch.zeros(4, 8, dtype=torch.bfloat16, requires_grad=True), torch.zeros(tokens).long()
     with precaudit.trace(quiet=True) as run:
-        table.index_select(0, same).sum().backward()
+        F.embedding(same, table).sum().backward()
     if table.grad[0, 0] != 256:
         pytest.skip("this build sums the gradient in fp32")
     assert [finding.severity for finding in alarms(run)] == severity
