@@ -269,7 +269,7 @@ def is_dispatching(mode: TorchDispatchMode) -> bool:
     return not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python) and mode in active_modes()
 
 
-Future = torch._C.Future  # type: ignore[attr-defined]
+Future = torch._C.Future
 """The class of the futures that collectives return."""
 
 BatchNormBase = torch.nn.modules.batchnorm._BatchNorm

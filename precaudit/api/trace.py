@@ -64,7 +64,7 @@ class Trace(Reportable):
         return self.record.environment
 
     def shadow(self, tensor: "Tensor") -> "Tensor":
-        """A copy of the tensor's fp64 shadow: what it would hold had the block run in fp64. Inside the block only."""
+        """Inside the block: a copy of the tensor's shadow, which is what it would hold in an fp64 run."""
         if self._session is None:
             raise UsageError("shadows are freed when the block ends; call run.shadow(tensor) inside it")
         return self._session.shadow(tensor)

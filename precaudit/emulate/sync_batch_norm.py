@@ -86,7 +86,8 @@ class _Synchronised(torch.autograd.Function):
 class SyncBatchNorm(_torch.BatchNormBase):
     """`torch.nn.SyncBatchNorm`, with its arguments and state dict, that also runs on the CPU under DDP.
 
-    It is a sibling and no subclass, because DDP refuses any subclass on the CPU. On CUDA it runs torch's kernels.
+    It is a sibling and no subclass, because DDP refuses any subclass on the CPU. On CUDA it runs torch's
+    kernels.
     """
 
     def __init__(
@@ -116,7 +117,8 @@ class SyncBatchNorm(_torch.BatchNormBase):
     def _check_non_zero_input_channels(self, input: Tensor) -> None:
         if input.shape[1] != self.num_features:
             raise UsageError(
-                f"SyncBatchNorm was built for {self.num_features} channels, but its input has {input.shape[1]}"
+                f"SyncBatchNorm was built for {self.num_features} channels, but its input has "
+                f"{input.shape[1]}"
             )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -137,7 +139,7 @@ class SyncBatchNorm(_torch.BatchNormBase):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """Replace every BatchNorm layer in `module`, keeping its parameters and buffers, and return the result."""
+        """`module` with every BatchNorm layer replaced, keeping the parameters and buffers."""
         if not isinstance(module, nn.Module):
             raise UsageError(f"convert_sync_batchnorm takes a torch.nn.Module, not {type(module).__name__}")
         converted = module

@@ -32,7 +32,7 @@ class Basis(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ValueGap(Record):
-    """One result in both runs. Figures are L2 norms relative to the result's; the shadows' are None without any."""
+    """One result in both runs. Figures are relative L2 norms; those that need shadows may be None."""
 
     kind: Kind
     name: str

@@ -79,7 +79,8 @@ def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
     for name, content in members.items():
         if len(content) > LIMITS[name]:
             raise TraceFileError(
-                f"cannot save the trace to {path}: {name} would take {len(content) >> 20} MiB, and the limit is "
+                f"cannot save the trace to {path}: {name} would take {len(content) >> 20} MiB, and the "
+                "limit is "
                 f"{LIMITS[name] >> 20} MiB; trace with fewer detailed_steps"
             )
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")

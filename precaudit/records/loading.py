@@ -87,7 +87,7 @@ def _check_header(content: bytes) -> None:
 def _mirror(record: Any, **changed: Any) -> Any:
     """A dataclass like `record`, with some fields in their stored form."""
     kept = [
-        (f.name, f.type, field(default=f.default, default_factory=f.default_factory))  # type: ignore[call-overload]
+        (f.name, f.type, field(default=f.default, default_factory=f.default_factory))
         for f in fields(record)
         if f.name not in changed
     ]

@@ -61,8 +61,8 @@ def _pooled(name: str, group: list[ValueGap]) -> Row:
     names = {value.name for value in group}
     alone = first.name if first.kind is Kind.OUTPUT else f"{first.kind} {first.name}"
     title = name or (alone if len(names) == 1 else text.count(len(names), first.kind))
-    figures = (pool(field) for field in ("real_gap", "shadow_gap", "error_a", "error_b"))
-    return Row(title, first.step, *figures, agrees=all(value.agrees for value in group))  # type: ignore[misc]
+    figures = pool("real_gap"), pool("shadow_gap"), pool("error_a"), pool("error_b")
+    return Row(title, first.step, *figures, all(value.agrees for value in group))
 
 
 def closer(comparison: ComparisonRecord) -> str | None:
@@ -83,7 +83,10 @@ def division(comparison: ComparisonRecord) -> str | None:
     share = comparison.precision_share
     if share is None:
         return None
-    said = f"Of the rounding in the ops that differ, {1 - share:.0%} is reduction order and {share:.0%} reduced precision"
+    said = (
+        f"Of the rounding in the ops that differ, {1 - share:.0%} is reduction order and {share:.0%} "
+        "reduced precision"
+    )
     if comparison.verdict is Verdict.REDUCTION_ORDER and share > 0.5:
         return f"{said}: the order starts the gap, and the narrow format that both runs share sets its size."
     return f"{said}."

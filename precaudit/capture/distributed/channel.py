@@ -1,7 +1,7 @@
 """The shadows' own process group.
 
-It is a Gloo group on the host whatever the user's backend, and its ops run in a thread of their own. So they can
-neither deadlock against NCCL nor make the user's asynchronous ops wait.
+It is a Gloo group on the host whatever the user's backend, and its ops run in a thread of their own. So
+they can neither deadlock against NCCL nor make the user's asynchronous ops wait.
 """
 
 import queue
@@ -76,7 +76,7 @@ class Channel:
                     raise RankError(absent) from None
 
     def leave(self, *, wait: bool) -> None:
-        """End this rank's part. With `wait`, stay until all have, since they may still need its data or its store."""
+        """End this rank's part. With `wait`, stay until all have: they may still need this one."""
         try:
             self._store.set(f"left/{self.rank}", "")
             self._store.add("left", 1)
@@ -106,7 +106,10 @@ class Channel:
             missing = self._lacking("here")
             if self._store.add("given up", 1) == 1:
                 self._root.add("joined", len(missing))  # so that the next trace starts afresh
-            return f"{ranks_named(missing)} ran a collective but did not join the trace within {self.timeout:g} s; {_ADVICE}"
+            return (
+                f"{ranks_named(missing)} ran a collective but did not join the trace within "
+                f"{self.timeout:g} s; {_ADVICE}"
+            )
         if self._store.add("left", 0) and not self._store.check([f"left/{self.rank}"]):
             staying = self._lacking("left")
             gone = ranks_named([rank for rank in self._global if rank not in staying])
@@ -118,16 +121,14 @@ class Channel:
             pass
         if self._closed.is_set():
             raise RankError("the trace ended before all ranks had joined it")
-        if self._store.add(f"with/{self._options}", 0) < self.size:
-            if not poll(lambda: self._store.add(f"with/{self._options}", 0) >= self.size, 1):
-                others = [
-                    self._global[r]
-                    for r in range(self.size)
-                    if self._store.get(f"here/{r}").decode() != self._options
-                ]
-                raise RankError(
-                    f"{ranks_named(others)} traces with other options; exhaustive and own_only must match"
-                )
+        if not poll(lambda: self._store.add(f"with/{self._options}", 0) >= self.size, 1):
+            options = [self._store.get(f"here/{rank}").decode() for rank in range(self.size)]
+            others = [
+                rank for rank, theirs in zip(self._global, options, strict=True) if theirs != self._options
+            ]
+            raise RankError(
+                f"{ranks_named(others)} traces with other options; exhaustive and own_only must match"
+            )
         return dist.ProcessGroupGloo(
             dist.PrefixStore("gloo", self._store), self.rank, self.size, _GLOO_TIMEOUT
         )

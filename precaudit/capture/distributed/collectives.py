@@ -59,7 +59,8 @@ class Collectives:
         with self.ledger.lock, _torch.unobserved():
             for finished in [flight for flight in self._flights if _is_done(flight.work)]:
                 self._land(finished)
-            flight, inputs, reason = None, (), None
+            flight, reason = None, None
+            inputs: tuple[int, ...] = ()
             try:
                 flight, inputs = self._start(call, site)
             except Unsupported as error:
@@ -257,7 +258,7 @@ def _is_done(work: Any) -> bool:
 
 
 def _wait(flight: _Flight) -> None:
-    """Make sure that the real result is there. Inside a future's callback, `work.wait()` would never return."""
+    """Wait for the real result. Inside a future's callback, `work.wait()` would never return."""
     if flight.work is not None and (
         flight.deliveries or "reduce_scatter" not in flight.call.op.base or not flight.writes[0].is_cpu
     ):
@@ -269,10 +270,10 @@ def _wait(flight: _Flight) -> None:
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage that a tensor lies between."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.storage_offset() * tensor.element_size(), (
-        tensor.storage_offset() + last + 1
-    ) * tensor.element_size()
+    first = int(tensor.storage_offset())
+    return first * tensor.element_size(), (first + last + 1) * tensor.element_size()
 
 
 def _writes_to(flight: _Flight, tensor: Tensor, entry: Entry) -> bool:

@@ -17,7 +17,7 @@ class Plan:
     writes: list[Tensor]
 
     def exchange(self, gloo: Any, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        """From flat host copies of what stands in for `reads`, what stands in for `writes`, of these `sizes`."""
+        """Given flat stand-ins for `reads` on the host, return those for `writes`, of these `sizes`."""
         raise NotImplementedError
 
 
@@ -33,7 +33,7 @@ class Reduction(Plan):
 
     def exchange(self, gloo: Any, parts: list[Tensor], sizes: list[int]) -> list[Tensor]:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-        options = dist.AllreduceOptions()
+        options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.SUM if self.sums else self.op
         gloo.allreduce([flat], options).wait()
         if self.op == dist.ReduceOp.AVG:

@@ -39,7 +39,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Match:
-    """Calls that saw the same rows. With an order, row `order_a[i]` of a's calls is row `order_b[i]` of b's."""
+    """Calls that saw the same rows. With an order, a's row `order_a[i]` is b's row `order_b[i]`."""
 
     a: list[Part]
     b: list[Part]
@@ -165,7 +165,7 @@ def _same_call(pair: Match) -> bool:
 
 
 def row_keys(a: Sequence[Part], b: Sequence[Part]) -> tuple[np.ndarray, np.ndarray] | None:
-    """A sketch of each row over all the arguments that have rows, or None if the two runs' rows differ in shape."""
+    """A sketch of each row over all arguments, or None if the two runs' rows differ in shape."""
     arguments = [(x, y) for _, x, y in Match(list(a), list(b)).observations(Kind.INPUT)]
     data = [(x, y) for x, y in arguments if x[0] in a[0].data] or arguments
     keys = []
@@ -176,7 +176,7 @@ def row_keys(a: Sequence[Part], b: Sequence[Part]) -> tuple[np.ndarray, np.ndarr
                 return None
             keys.append(
                 [np.concatenate([seen.value.shadow_rows for seen in side]) for side in (ours, theirs)]
-            )  # type: ignore[misc]
+            )
     return (np.hstack([key[0] for key in keys]), np.hstack([key[1] for key in keys])) if keys else None
 
 

@@ -79,8 +79,8 @@ def _line_up(match: Match, ours: list[Observation], theirs: list[Observation]) -
 
 
 def _rows(side: list[Observation], order: np.ndarray | None) -> tuple[Array, Array]:
-    real = np.concatenate([seen.value.real_rows for seen in side])  # type: ignore[misc]
-    shadow = np.concatenate([seen.value.shadow_rows for seen in side])  # type: ignore[misc]
+    real = np.concatenate([seen.value.real_rows for seen in side])
+    shadow = np.concatenate([seen.value.shadow_rows for seen in side])
     return (real, shadow) if order is None else (real[order], shadow[order])
 
 

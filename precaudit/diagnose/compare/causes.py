@@ -1,13 +1,13 @@
 """Naming why the mathematics differs. A cause is given only where the traces show it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 from precaudit.diagnose.compare import gaps, programs
-from precaudit.diagnose.compare.locate import Scene, Side
+from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.loss_weights import unequal_loss_weights
+from precaudit.diagnose.compare.origin import origin_of
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
 from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.records.comparison import Verdict
@@ -49,10 +49,6 @@ def _found(cause: str, reason: str, origin: Origin | None, difference: str, reme
     return Outcome(Verdict.DIFFERENT_MATH, reason, origin, difference, remedy, cause)
 
 
-def _steps(side: Side) -> list[Ref]:
-    return [ref for ref in sorted(side.suspects) if programs.is_step(side.run.node(ref))]
-
-
 def _train_against_eval(scene: Scene) -> Outcome | None:
     """The module must also have done something else for it, or its mode would not matter."""
     modes = [set(run.steps[scene.step].evaluating) for run in (scene.a, scene.b)]
@@ -78,12 +74,12 @@ def _train_against_eval(scene: Scene) -> Outcome | None:
 def _stale_weights(scene: Scene) -> Outcome | None:
     for side in scene.sides:
         run = side.run
-        newer = {}
+        newer: dict[Ref, str] = {}
         for step in range(scene.step):
-            for name, seen in run.seen(Kind.PARAMETER, step).items():
+            for name in run.seen(Kind.PARAMETER, step):
                 older = run.state(Kind.PARAMETER, name, step - 1)
-                newer |= dict.fromkeys(run.refs(older), (name, seen))
-        for ref in _steps(side):
+                newer |= dict.fromkeys(run.refs(older), name)
+        for ref in side.steps:
             for cast in run.inputs(ref):
                 stale = [newer[source] for source in run.inputs(cast) if source in newer]
                 if stale and run.node(cast).role is Role.CAST and run.site(cast).step < run.site(ref).step:
@@ -91,8 +87,10 @@ def _stale_weights(scene: Scene) -> Outcome | None:
                         "stale_autocast_weights",
                         f"run {run.label} computes with weights from before the last update",
                         Origin.at(run, ref),
-                        f"it reads a {run.node(cast).dtype} copy of {stale[0][0]} that was made in step {run.site(cast).step}",
-                        "Autocast keeps its copies of the weights until its outermost block ends. Wrap only each "
+                        f"it reads a {run.node(cast).dtype} copy of {stale[0]} that was made in step "
+                        f"{run.site(cast).step}",
+                        "Autocast keeps its copies of the weights until its outermost block ends. Wrap "
+                        "only each "
                         "forward pass in it, or pass cache_enabled=False.",
                     )
     return None
@@ -105,7 +103,7 @@ def _batch_statistics(scene: Scene) -> Outcome | None:
         return None
     match = crossing.match if crossing else scene.alignment.matches[0]
     side = scene.sides[len(match.b) >= len(match.a)]
-    run, steps = side.run, _steps(side)
+    run, steps = side.run, side.steps
     if any(run.site(ref).op.startswith("c10d.allreduce") for ref in steps) or any(
         change.arguments for change in scene.changes
     ):
@@ -163,8 +161,10 @@ def _replicas_differ(scene: Scene) -> Outcome | None:
                 "replicas_differ",
                 f"the ranks of run {run.label} do not hold the same {result.kind}s",
                 next((Origin.at(run, ref) for ref in run.refs(seen)), None),
-                f"the {result.kind} {result.name} on rank {listed(apart[0] or apart[1])} is not that of rank 0",
-                "The gradients were not synchronised. Call the DDP wrapper itself, not its .module, and run the "
+                f"the {result.kind} {result.name} on rank {listed(apart[0] or apart[1])} is not that of "
+                "rank 0",
+                "The gradients were not synchronised. Call the DDP wrapper itself, not its .module, "
+                "and run the "
                 "last backward pass of a step outside no_sync().",
             )
     return None
@@ -178,8 +178,8 @@ def _not_zeroed(scene: Scene) -> Outcome | None:
         left = (
             r.name in earlier
             and gaps.norm(
-                r.vectors[index].shadow - r.vectors[1 - index].shadow - earlier[r.name].vectors[index].shadow
-            )  # type: ignore[operator]
+                r.vectors[index].true - r.vectors[1 - index].true - earlier[r.name].vectors[index].true
+            )
             <= 4 * r.gap.tolerance
             for r in gradients
         )
@@ -189,7 +189,8 @@ def _not_zeroed(scene: Scene) -> Outcome | None:
                 "gradients_not_zeroed",
                 f"run {run.label} adds its gradients to those of the step before",
                 Origin.at(run, min(refs)) if refs else None,
-                f"in step {scene.step}, its gradients are the other run's plus its own of step {scene.step - 1}",
+                f"in step {scene.step}, its gradients are the other run's plus its own of step "
+                f"{scene.step - 1}",
                 "Call optimizer.zero_grad() before each backward pass.",
             )
     return None
@@ -232,7 +233,10 @@ _RANKS = (
     "DDP and FSDP average the ranks' gradients. Use a mean loss, or multiply a summed one by the world size; "
     "do not divide by it again, and divide after an all-reduce of your own."
 )
-_PARTS = "Divide each micro-batch's mean loss by the number of micro-batches, once, and leave a summed loss as it is."
+_PARTS = (
+    "Divide each micro-batch's mean loss by the number of micro-batches, once, and leave a summed loss as "
+    "it is."
+)
 _SCALER = "Call scaler.unscale_(optimizer) before using the gradients, and scaler.step(optimizer) to update."
 
 
@@ -252,11 +256,16 @@ def _buffers_updated_twice(scene: Scene) -> Outcome | None:
                         "buffers_updated_twice",
                         f"run {run.label} updates its buffers more often",
                         Origin.at(run, writes[index][0]),
-                        f"updates of {result.name} in this step: {len(writes[0])} in a, {len(writes[1])} in b",
-                        "Checkpointing runs the forward pass again, and its buffer updates with it. Keep such layers "
+                        f"updates of {result.name} in this step: {len(writes[0])} in a, "
+                        f"{len(writes[1])} in b",
+                        "Checkpointing runs the forward pass again, and its buffer updates with it. "
+                        "Keep such layers "
                         "out of the checkpointed part, or set their momentum to 0 while it recomputes."
                         if recomputed
-                        else "An extra forward pass in train mode updates the buffers too; run it after model.eval().",
+                        else (
+                            "An extra forward pass in train mode updates the buffers too; run it after "
+                            "model.eval()."
+                        ),
                     )
     return None
 
@@ -271,47 +280,3 @@ def _writes(run: Run, refs: list[Ref], step: int) -> Iterator[Ref]:
             for r in run.inputs(refs[0])
             if (run.node(r).output, run.node(r).shape, run.site(r).module, run.site(r).op) == same
         ]
-
-
-def origin_of(scene: Scene, prefer: Callable[[str], bool] = lambda op: False) -> tuple[Origin | None, str]:
-    """The op that the suspects point to, and what can be said about it."""
-    if scene.changes:
-        change = scene.changes[0]
-        run, ref = (scene.b, change.b) if change.b else (scene.a, change.a)
-        assert ref is not None
-        if change.arguments:
-            written = (
-                f"{name}={programs.show(x, y)} in a against {programs.show(y, x)} in b"
-                for name, x, y in change.arguments
-            )
-            return Origin.at(run, ref), "; ".join(written)
-        only = defaultdict(list)
-        for other in scene.changes:
-            for label, side, found in (("a", scene.a, other.a), ("b", scene.b, other.b)):
-                only[label] += [programs.op_name(side.node(found))] if found else []
-        said = (
-            f"only {label} runs {listed(list(dict.fromkeys(names)))}"
-            for label, names in only.items()
-            if names
-        )
-        return Origin.at(run, ref), "; ".join(said)
-    for index in (1, 0):
-        side = scene.sides[index]
-        steps = [ref for ref in _steps(side) if side.run.site(ref).step == scene.step]
-        steps = [ref for ref in steps if ref in scene.unconfirmed[index]] or steps
-        steps = (
-            [ref for ref in steps if prefer(side.run.site(ref).op)]
-            or [ref for ref in steps if side.run.inputs(ref)]
-            or steps
-        )
-        if steps:
-            return Origin.at(side.run, steps[0]), _same_program(scene)
-    return None, _same_program(scene)
-
-
-def _same_program(scene: Scene) -> str:
-    if scene.alignment.split:
-        return (
-            "both runs execute the same ops here, but on parts of the batch they do not add up to the whole"
-        )
-    return "both runs execute the same ops here, but on other operands, slices or layouts"

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from precaudit.diagnose.compare import gaps
-from precaudit.diagnose.compare.outcome import Outcome, listed
+from precaudit.diagnose.compare.outcome import listed
 from precaudit.diagnose.compare.results import StepResults
 from precaudit.diagnose.compare.runs import Run
-from precaudit.records.comparison import Verdict
 from precaudit.records.values import Kind
 
 
@@ -24,7 +23,8 @@ def across_parts(a: Run, b: Run, step: StepResults) -> Iterator[str]:
             ]
             shown = f" ({listed([f'{x:.7g}' for x in numbers])})" if numbers else ""
             yield (
-                f"Run {run.label} has {len(parts)} values of {result.name}{shown}, one for each part of the batch; "
+                f"Run {run.label} has {len(parts)} values of {result.name}{shown}, one for each part of "
+                "the batch; "
                 f"their {result.combined} agrees with the other run."
             )
     for run in (a, b):
@@ -33,24 +33,21 @@ def across_parts(a: Run, b: Run, step: StepResults) -> Iterator[str]:
             yield f"The gradients have the same bits on all {run.ranks} ranks of run {run.label}."
 
 
-def warnings(a: Run, b: Run, steps: list[StepResults], outcome: Outcome) -> Iterator[str]:
+def warnings(a: Run, b: Run, steps: list[StepResults]) -> Iterator[str]:
     results = [result for step in steps for result in step.results]
-    if outcome.verdict is Verdict.IDENTICAL and (apart := [r.name for r in results if r.gap.differs]):
-        yield f"The shadows of {listed(list(dict.fromkeys(apart)), 3)} differ: the runs compute different things, and rounding hides it."
     for index, run in enumerate((a, b)):
-        if broken := [
-            r.name for r in results if r.vectors[index].nonfinite[0] > r.vectors[index].nonfinite[1]
-        ]:
-            if not any(step.skipped for step in run.steps):
-                yield f"In run {run.label}, {listed(list(dict.fromkeys(broken)), 3)} overflowed or became NaN; its findings say where."
+        broken = [r.name for r in results if r.vectors[index].nonfinite[0] > r.vectors[index].nonfinite[1]]
+        if broken and not any(step.skipped for step in run.steps):
+            names = listed(list(dict.fromkeys(broken)), 3)
+            yield f"In run {run.label}, {names} overflowed or became NaN; its findings say where."
         if emulated := sorted({mode for trace in run.traces.values() for mode in trace.emulated}):
             yield f"Run {run.label} emulated {listed(emulated)} on the CPU."
         if run.first.error:
             yield f"Run {run.label} ended early with {run.first.error}"
         if run.first.world_size > run.ranks:
             yield f"Run {run.label} is rank {run.first.rank} alone, of {run.first.world_size}."
-    if undefined := [r.name for r in results if r.a and r.vectors[0].nonfinite[1] >= r.a[0].value.numel > 0]:
-        yield f"{listed(list(dict.fromkeys(undefined)), 3)}: not finite even in fp64, so there was little to compare."
+    if undefined := list(dict.fromkeys(result.name for result in results if result.undefined)):
+        yield f"Not finite even in fp64: {listed(undefined, 3)}."
 
 
 def skipped(a: Run, b: Run, steps: list[StepResults]) -> Iterator[str]:
@@ -59,7 +56,10 @@ def skipped(a: Run, b: Run, steps: list[StepResults]) -> Iterator[str]:
         if len(run.steps) > len(steps):
             yield f"the steps of run {run.label} from {len(steps)} on, which the other run does not have"
         if summarised := [i for i in range(len(steps)) if run.summarised(i)]:
-            yield f"steps {summarised[0]} to {summarised[-1]} of run {run.label}, which are summarised, apart from their last results"
+            yield (
+                f"steps {summarised[0]} to {summarised[-1]} of run {run.label}, which are summarised, apart "
+                "from their last results"
+            )
         if unaudited := list(
             dict.fromkeys(gap.site.op for trace in run.traces.values() for gap in trace.unaudited)
         ):

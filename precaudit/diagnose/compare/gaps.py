@@ -15,6 +15,7 @@ leaves a margin of 512 for the luck of the draw."""
 FLOOR = 1e-13
 UNCLEAR = 8
 """A gap up to this many tolerances is too close to call."""
+_FAINT = 1 / 128
 _UNCLEAR_IN_FP64 = 1e4
 """An fp64 run equals its shadow, so nothing shows how much it amplifies rounding."""
 
@@ -28,6 +29,12 @@ class Vector:
     dtype: str
     digest: int | None = None
     nonfinite: tuple[int, int] = (0, 0)
+
+    @property
+    def true(self) -> Array:
+        """The shadow, of a value that is known to have one."""
+        assert self.shadow is not None
+        return self.shadow
 
     @classmethod
     def of(cls, value: Value) -> "Vector":
@@ -112,6 +119,11 @@ class Gap:
     @property
     def differs(self) -> bool:
         return self.excess > (_UNCLEAR_IN_FP64 if self.wide else UNCLEAR)
+
+    @property
+    def faint(self) -> bool:
+        """Within the tolerance, but far above what healthy runs show."""
+        return (self.shadow or 0) > self.tolerance - AMPLIFIED * sum(self.errors) * (1 - _FAINT)
 
     def relative(self, absolute: float) -> float:
         return absolute / self.size if self.size else math.inf if absolute else 0.0

@@ -1,17 +1,16 @@
-"""Whether a disagreement comes from the starting weights, the data or the random draws."""
+"""Whether a disagreement comes from the starting weights or the data."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from precaudit.diagnose.compare import alignment, gaps, programs
+from precaudit.diagnose.compare import alignment, gaps
 from precaudit.diagnose.compare.alignment import Part
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Scene, Side
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, undetermined
 from precaudit.records.comparison import Verdict
-from precaudit.records.graph import Role
 from precaudit.records.values import Kind, Observation
 
 _SAME_DATA = "Give both runs the same data, then compare again."
@@ -61,11 +60,14 @@ def _state(scene: Scene) -> Iterator[Mismatch]:
         used = _touches(ours.cone, ours, seen[0][name]) or _touches(theirs.cone, theirs, seen[1][name])
         if relation is not Relation.SAME and used:
             detail = {
-                Relation.DIFFERENT: f"{listed(differing, 3)} start{'s' * (len(differing) == 1)} from other values",
+                Relation.DIFFERENT: (
+                    f"{listed(differing, 3)} start{'s' * (len(differing) == 1)} from other values"
+                ),
                 Relation.REARRANGED: f"{name} holds the same numbers in another arrangement",
             }.get(
                 relation,
-                f"{name} is {seen[0][name][0].value.dtype} in a and {seen[1][name][0].value.dtype} in b, and one is rounded",
+                f"{name} is {seen[0][name][0].value.dtype} in a and {seen[1][name][0].value.dtype} in "
+                "b, and one is rounded",
             )
             yield Mismatch(relation, theirs, seen[1][name][0], "the starting weights", detail, _SAME_WEIGHTS)
     lone = [
@@ -146,15 +148,22 @@ def _unmatched(scene: Scene, left: list[list[Part]], everything: list[list[Part]
     if repeats_a != repeats_b:
         label, extra = ("b", repeats_b - repeats_a) if repeats_b > repeats_a else ("a", repeats_a - repeats_b)
         detail += f"; {extra:,} of {label}'s rows are repeats"
-        remedy = "Give each rank its own rows (DistributedSampler; drop_last=True stops it from padding with repeats)."
+        remedy = (
+            "Give each rank its own rows (DistributedSampler; drop_last=True stops it from padding with "
+            "repeats)."
+        )
     elif counts[0] == counts[1] and not in_a and leading[0][0].fits != leading[1][0].fits:
         relation, detail = (
             None,
-            f"the rows are {leading[0][0].dtype} in a and {leading[1][0].dtype} in b, and are grouped differently",
+            f"the rows are {leading[0][0].dtype} in a and {leading[1][0].dtype} in b, and are grouped "
+            "differently",
         )
     elif len(scene.a.steps) != len(scene.b.steps) and (in_a == counts[1] or in_b == counts[0]):
         relation = None
-        remedy = "The runs divide the same work into different steps; call optimizer.step() at the same points in both."
+        remedy = (
+            "The runs divide the same work into different steps; call optimizer.step() at the same points "
+            "in both."
+        )
     gap = _gap(*(parts[-1].data[0] for parts in groups))
     yield Mismatch(relation, side, first.data[0], "the data", detail, remedy, gap)
 
@@ -182,7 +191,7 @@ def _same_storages(scene: Scene, groups: list[list[Part]]) -> bool:
 
 def _sources(scene: Scene) -> Iterator[Mismatch]:
     """Everything else that the ops read, such as labels, by whole storages."""
-    sides, regrouped = scene.sides, scene.alignment.regrouped
+    sides, shuffled = scene.sides, any(m.shuffled for step in scene.steps for m in step.alignment.matches)
     everything = [side.run.seen(Kind.SOURCE).get("", []) for side in sides]
     known = [
         {_content(seen) for seen in (*found, *(s[0] for s in side.run.seen(Kind.START).values()))}
@@ -207,12 +216,7 @@ def _sources(scene: Scene) -> Iterator[Mismatch]:
                         relation, sides[1], seen, "the data", f"{_described(seen)} is rounded in one run"
                     )
                 break
-    if (
-        regrouped
-        or scene.alignment.counts[0] != scene.alignment.counts[1]
-        or scene.a.ranks != scene.b.ranks
-        or _shapes(lone[0]) != _shapes(lone[1])
-    ):
+    if shuffled or _shapes(lone[0]) != _shapes(lone[1]):
         for kind in _same_bags(lone) | _same_bags(relevant):
             relevant = [[seen for seen in found if _kind(seen) != kind] for found in relevant]
     relevant[1] = [seen for seen in relevant[1] if seen.node not in arguments]
@@ -268,50 +272,3 @@ def _same_bags(sides: list[list[Observation]]) -> set[bool]:
 
 def _described(seen: Observation) -> str:
     return f"a {seen.value.dtype} tensor of shape {seen.value.shape}"
-
-
-def randomness(scene: Scene) -> Outcome | None:
-    """Draws compare as sets, since checkpointing repeats them."""
-    draws = [
-        [(ref, node) for ref, node in side.run.nodes() if node.role is Role.DRAW] for side in scene.sides
-    ]
-    digests = [{node.digest for _, node in found} for found in draws]
-    used = [
-        [(ref, node) for ref, node in found if ref in side.cone]
-        for found, side in zip(draws, scene.sides, strict=True)
-    ]
-    for index in (1, 0):
-        side = scene.sides[index]
-        for ref, node in sorted(used[index], key=lambda item: item[0]):
-            if node.digest in digests[1 - index]:
-                continue
-            if programs.signature(node) not in {programs.signature(other) for _, other in draws[1 - index]}:
-                continue  # the other run draws from another distribution, or not at all: that is mathematics
-            origin = Origin.at(side.run, ref)
-            outcome = Outcome(
-                Verdict.DIFFERENT_RANDOMNESS,
-                "the random draws differ",
-                origin,
-                f"{node.site.op} draws other numbers"
-                + (", as it must when the batch is divided" if scene.alignment.split else ""),
-                "Switch dropout off to compare these runs."
-                if scene.alignment.regrouped
-                else "Call torch.manual_seed with one seed just before both runs; another device or dtype draws "
-                "other numbers even then, so switch dropout off.",
-            )
-            if any(earlier in side.run.derived for earlier in side.run.inputs(ref)) and _is_sampling(
-                node.site.op
-            ):
-                reason = "the draws differ, and rounding in their probabilities could have caused it"
-                return replace(
-                    outcome,
-                    verdict=Verdict.UNDETERMINED,
-                    reason=reason,
-                    remedy="Decode greedily, or feed both runs the same tokens.",
-                )
-            return outcome
-    return None
-
-
-def _is_sampling(op: str) -> bool:
-    return any(word in op for word in ("multinomial", "poisson", "binomial")) or op == "aten.bernoulli"

@@ -25,6 +25,11 @@ class Side:
     suspects: set[Ref]
     """The same for the first value that does not match."""
 
+    @property
+    def steps(self) -> list[Ref]:
+        """The suspects that are mathematics, in the order of execution."""
+        return [ref for ref in sorted(self.suspects) if programs.is_step(self.run.node(ref))]
+
     def before(self, ref: Ref) -> bool:
         """Whether a node ran before the first value that does not match."""
         return any(ref[0] < key for key, rank in self.suspects if rank == ref[1])
@@ -47,22 +52,34 @@ class Scene:
         self.first_crossing: boundaries.Crossing | None = None
         self.sides = self._narrow()
 
+    def pooled_gap(self) -> tuple[float, float]:
+        """The shadows' relative gap and the larger real error, in the first kind of result to disagree."""
+        results = self.now.of_kind(self.now.disagreeing[0].kind)
+        size = math.hypot(*(result.gap.size for result in results)) or 1.0
+        gap = math.hypot(*(result.gap.shadow or 0 for result in results))
+        return gap / size, math.hypot(*(max(result.gap.errors) for result in results)) / size
+
+    def nearest_gap(self) -> tuple[float, float]:
+        """The same figures as near to the origin as they were measured."""
+        crossing = self.first_crossing
+        return (crossing.gap(self.scale), crossing.error) if crossing else self.pooled_gap()
+
     def _gradient_factor(self) -> float | None:
         """The one factor by which all of b's gradients exceed a's, if there is one."""
         gradients = self.now.of_kind(Kind.GRADIENT)
         if all(result.gap.agrees for result in gradients):
             return None
         x, y = max(gradients, key=lambda result: result.gap.size).vectors
-        factor = gaps.factor(x.shadow, y.shadow)  # type: ignore[arg-type]
+        factor = gaps.factor(x.true, y.true)
         fits = (
-            gaps.norm(factor * r.vectors[0].shadow - r.vectors[1].shadow)
-            <= 4 * r.gap.tolerance * max(1, abs(factor))  # type: ignore[operator]
+            gaps.norm(factor * r.vectors[0].true - r.vectors[1].true)
+            <= 4 * r.gap.tolerance * max(1, abs(factor))
             for r in gradients
         )
         return factor if math.isfinite(factor) and factor and all(fits) else None
 
     def _scale(self) -> float:
-        """How much larger b's gradients are inside the model by design: ranks average and scalers unscale later."""
+        """How much larger b's gradients are by design, until ranks average and scalers unscale them."""
         fitted = boundaries.uniform_scale(self.top) if self.top and self.gradient_factor is None else None
         scales = [(run.steps[self.step].loss_scale or 1) * run.ranks for run in (self.a, self.b)]
         return fitted or scales[1] / scales[0]

@@ -46,14 +46,9 @@ def _divisions(side: Side, step: int) -> Iterator[list[Ref]]:
     """For each line that takes a mean, its nodes: one for each rank and micro-batch."""
     places = defaultdict(list)
     for ref, node in side.run.nodes():
-        if (
-            node.divisor is not None
-            and node.site.step == step
-            and node.site.phase is Phase.FORWARD
-            and node.output == "out"
-        ):
-            if math.prod(node.shape) == 1:
-                places[node.site.place].append(ref)
+        forward = node.site.step == step and node.site.phase is Phase.FORWARD
+        if forward and node.divisor is not None and node.output == "out" and math.prod(node.shape) == 1:
+            places[node.site.place].append(ref)
     return iter(places.values())
 
 
@@ -77,7 +72,7 @@ def _shown_by_gradients(scene: Scene, counts: list[list[float]]) -> bool:
 
 
 def _shown_by_values(scene: Scene, refs: tuple[list[Ref], list[Ref]], counts: list[list[float]]) -> bool:
-    """Without gradients by row: the means agree once weighted by their counts, and nothing weights them so."""
+    """Without gradients by row: the means agree once weighted by their counts, which no op does."""
     totals, plain = [], []
     for side, found, sizes in zip(scene.sides, refs, counts, strict=True):
         run = side.run
@@ -107,7 +102,8 @@ def _outcome(side: Side, ref: Ref, counts: list[list[float]]) -> Outcome:
     remedy = "Sum the loss in each part, and divide by the count over the whole batch"
     if side.run.ranks > 1:
         remedy += (
-            ": count = (labels != -100).sum(); dist.all_reduce(count); loss = summed_loss * world_size / count. "
+            ": count = (labels != -100).sum(); dist.all_reduce(count); loss = summed_loss * world_size "
+            "/ count. "
             "The world size undoes the averaging of the gradients."
         )
     else:

@@ -31,6 +31,7 @@ class Outcome:
     amplifier: Site | None = None
     evidence: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def undetermined(

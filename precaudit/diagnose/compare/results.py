@@ -30,11 +30,20 @@ class Result:
     guessed: bool = False
     """No way of combining the parts fits. They may differ, or combine in a way that was not tried."""
 
+    @property
+    def undefined(self) -> bool:
+        """Whether no element is finite even in fp64."""
+        sides = zip((self.a, self.b), self.vectors, strict=True)
+        return any(seen and vector.nonfinite[1] >= seen[0].value.numel > 0 for seen, vector in sides)
+
     def record(self) -> ValueGap:
         gap = self.gap
         shadowed = gap.shadow is not None
-        figures = (gap.shadow or 0.0, gap.tolerance, *gap.errors)
-        shadow, tolerance, error_a, error_b = (gap.relative(f) if shadowed else None for f in figures)
+        shadow, tolerance = (
+            gap.relative(f) if shadowed else None for f in (gap.shadow or 0.0, gap.tolerance)
+        )
+        sizes = (gaps.norm(vector.shadow) or gap.size or 1.0 for vector in self.vectors)
+        error_a, error_b = (e / size if shadowed else None for e, size in zip(gap.errors, sizes, strict=True))
         real = None if gap.real is None else gap.relative(gap.real)
         return ValueGap(
             self.kind,
@@ -145,13 +154,9 @@ class _Pairing:
         if kind is not Kind.BUFFER and (ours or theirs) and a.steps[step].backward != b.steps[step].backward:
             self._skip(f"{kind}s: only run {'a' if a.steps[step].backward else 'b'} has a backward pass")
             return
-        if (
-            kind is Kind.PARAMETER
-            and trained
-            and not all(any(s.updated or s.skipped for s in r.steps) for r in (a, b))
-        ):
-            if bool(ours) != bool(theirs):
-                return  # one run never updates, which the verdict reports
+        updating = all(any(s.updated or s.skipped for s in run.steps) for run in (a, b))
+        if kind is Kind.PARAMETER and trained and not updating and bool(ours) != bool(theirs):
+            return  # one run never updates, which the verdict reports
         for name in {**ours, **theirs}:
             x, y = ours.get(name, []), theirs.get(name, [])
             if not (a.own_only or b.own_only or self.start.lines_up(name)):

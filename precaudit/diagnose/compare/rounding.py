@@ -8,7 +8,7 @@ from dataclasses import replace
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.compare import boundaries, gaps, programs
 from precaudit.diagnose.compare.locate import MarkIndex, measured_norm
-from precaudit.diagnose.compare.outcome import Origin, Outcome
+from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
 from precaudit.diagnose.compare.results import Result, StepResults
 from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.numerics.formats import FP32, Format, find_format
@@ -68,14 +68,18 @@ class Rounding:
         hidden = find_format(op.dtype) is FP32 and fmt is not FP32
         return Outcome(
             Verdict.REDUCED_PRECISION,
-            f"the mathematics is the same, and run {label} computes in {fmt.name} where the other uses {other.name}",
+            f"the mathematics is the same, and run {label} computes in {fmt.name} where the other uses "
+            f"{other.name}",
             Origin(label, op.site),
             f"{fmt.name} in {label} against {other.name}"
             + (", although the tensors are fp32" if hidden else ""),
             "Nothing is broken. For fp32 arithmetic, set torch.backends.cuda.matmul.fp32_precision and "
             "torch.backends.cudnn.conv.fp32_precision to 'ieee'."
             if hidden
-            else "Nothing is broken. If the gap matters, precaudit.advise finds the few modules to keep in fp32.",
+            else (
+                "Nothing is broken. If the gap matters, precaudit.advise finds the few modules to keep in "
+                "fp32."
+            ),
         )
 
     def _reordered(self) -> Outcome:
@@ -85,9 +89,11 @@ class Rounding:
         if formats and formats[0] is FP32:
             evidence.append("No op of either run used TF32 or any other format narrower than fp32.")
         evidence += self._within_bounds(origin)
-        detail = "the bits first part here"
+        detail = "the bits are first seen to part here"
         if op is not None and op.own.measured:
-            detail += f"; its own error is {op.own.ulp_median:.2g} ULP at the median"
+            detail += f", in an op whose own error is {op.own.ulp_median:.2g} ULP at the median"
+        if origin and origin.site.module and (other_ops := self._other_ops(origin.site)):
+            detail += f"; {other_ops}"
         return Outcome(
             Verdict.REDUCTION_ORDER,
             "the mathematics and the formats are the same, and only the order of operations differs",
@@ -97,41 +103,64 @@ class Rounding:
             evidence=(*evidence, *self._whole_ulps()),
         )
 
+    def _other_ops(self, site: Site) -> str:
+        """What each run executes in the origin's module that the other does not."""
+        there = [
+            dict.fromkeys(
+                programs.op_name(node)
+                for ref in sorted(cone)
+                if (node := run.node(ref)).site.module == site.module
+                and node.site.phase is site.phase
+                and node.role is Role.COMPUTE
+            )
+            for run, cone in zip((self.a, self.b), self.cones, strict=True)
+        ]
+        alone = [[name for name in there[i] if name not in there[1 - i]] for i in (0, 1)]
+        said = f"a runs {listed(alone[0], 3)} where b runs {listed(alone[1], 3)}" if all(alone) else ""
+        split = any(step.alignment.split for step in self.steps)
+        return (
+            f"b merges the batch statistics of its parts: {said}"
+            if split and "batch_norm" in " ".join(alone[0])
+            else said
+        )
+
     def _within_bounds(self, origin: Origin | None) -> list[str]:
-        there = [op for ops in self.ops for op in ops if origin and op.site.module == origin.site.module]
-        bounds = [op.bound.worst_case for op in there if op.bound]
-        if not origin or not bounds or not origin.site.module:
+        module = origin.site.module if origin else ""
+        bounds = [
+            op.bound.worst_case for ops in self.ops for op in ops if op.bound and op.site.module == module
+        ]
+        if not module or not bounds:
             return []
         if max(bounds) > 1:
-            return [f"An op in {origin.site.module} is beyond its error bound: see the runs' findings."]
-        return [
-            f"In {origin.site.module}, all {len(bounds)} op results that have an error bound are within it."
-        ]
+            return [f"An op in {module} is beyond its error bound: see the runs' findings."]
+        return [f"In {module}, all {len(bounds)} op results that have an error bound are within it."]
 
     def _whole_ulps(self) -> Iterator[str]:
-        """Why the same few differences keep turning up, shown on a result that is small enough to be kept whole."""
+        """Why the same few differences keep turning up, shown on a result that was kept whole."""
         for result in self.parted.results:
-            x, y = result.vectors
+            (x, y), gap = result.vectors, result.gap
             fmt = find_format(x.dtype)
-            whole = x.digest is not None and len(result.a) == 1 and result.a[0].value.numel == len(x.real) > 1  # type: ignore[arg-type]
+            if x.real is None or y.real is None or not fmt or result.combined or not result.a:
+                continue
             if (
-                whole
-                and fmt
-                and not result.gap.identical
-                and not result.combined
-                and result.gap.relative(result.gap.real or 0) < 64 * fmt.eps
+                x.real.shape == (result.a[0].value.numel,)
+                and len(x.real) > 1
+                and 0 < gap.relative(gap.real or 0) < 64 * fmt.eps
             ):
-                pairs = [(p, q) for p, q in zip(x.real, y.real, strict=True) if p != q]  # type: ignore[arg-type]
-                steps = sorted(abs(p - q) / _ulp(min(abs(p), abs(q)), fmt) for p, q in pairs)
-                if steps:
-                    yield (
-                        f"Differences are whole numbers of ULPs, which is why the same few recur: in {result.name}, "
-                        f"{len(steps)} of {result.a[0].value.numel} elements differ, by {steps[len(steps) // 2]:.0f} ULP at the median."
-                    )
-                    return
+                steps = sorted(
+                    abs(p - q) / _ulp(min(abs(p), abs(q)), fmt)
+                    for p, q in zip(x.real, y.real, strict=True)
+                    if p != q
+                )
+                yield (
+                    "Differences are whole numbers of ULPs, which is why the same few recur: in the "
+                    f"{result.kind} {result.name}, {len(steps)} of {len(x.real)} elements differ, by "
+                    f"{steps[len(steps) // 2]:.0f} ULP at the median."
+                )
+                return
 
     def _twins(self, index: int, step: int) -> Iterator[tuple[OpRecord, bool | None]]:
-        """Each op of a step, and whether the other run has its bits; None if it does not have its shadow either."""
+        """Each op of a step, and whether the other run has its bits; None if not even its shadow."""
         others = MarkIndex(op for op in self.ops[1 - index] if op.site.step == step)
         for op in self.ops[index]:
             if op.site.step == step and op.norm:
@@ -198,8 +227,10 @@ class Rounding:
                 yield (
                     self.b.site(ref),
                     (
-                        f"The optimizer amplified it: the gradients are {gradient_gap:.1e} apart, but {worst.name} is "
-                        f"{worst.gap.relative(gap):.1e} apart after step {step.step}. Dividing by a gradient's own "
+                        f"The optimizer amplified it: the gradients are {gradient_gap:.1e} apart, but "
+                        f"{worst.name} is "
+                        f"{worst.gap.relative(gap):.1e} apart after step {step.step}. Dividing by a "
+                        "gradient's own "
                         "size turns the noise around a true zero into a full step."
                     ),
                 )
@@ -230,7 +261,10 @@ def update_op(run: Run, refs: list[Ref]) -> Ref | None:
 
 def flip_sentence(run: Run, ref: Ref) -> str:
     node = run.node(ref)
-    return f"Rounding changed {node.flips:,} of {math.prod(node.shape):,} choices of {node.site.op} in run {run.label}."
+    return (
+        f"Rounding changed {node.flips:,} of {math.prod(node.shape):,} choices of {node.site.op} in run "
+        f"{run.label}."
+    )
 
 
 def _is_bookkeeping(run: Run, ref: Ref) -> bool:

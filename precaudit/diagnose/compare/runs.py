@@ -85,7 +85,7 @@ class Run:
         return op.total.rel if op and op.total else 0.0
 
     def ancestors(self, refs: Iterable[Ref], stop: Collection[Ref] = ()) -> set[Ref]:
-        """`refs` and all that they were computed from, without the nodes in `stop` or what lies behind those."""
+        """`refs` and all that they were computed from, back to but without the nodes in `stop`."""
         found = set(refs)
         todo = list(found)
         while todo:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from precaudit.diagnose.compare import boundaries, causes, evidence, inputs, voids
+from precaudit.diagnose.compare import boundaries, causes, drift, escapes, evidence, inputs, voids
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Scene
-from precaudit.diagnose.compare.outcome import Outcome, undetermined
+from precaudit.diagnose.compare.origin import origin_of
+from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, undetermined
+from precaudit.diagnose.compare.randomness import different_draws
 from precaudit.diagnose.compare.results import StepResults, compare_step
 from precaudit.diagnose.compare.rounding import Rounding
 from precaudit.diagnose.compare.runs import Run
@@ -31,10 +33,17 @@ def compare_runs(a: Run, b: Run) -> ComparisonRecord:
     failing = next((i for i, step in enumerate(steps) if step.disagreeing), None)
     scene = rounding = None
     if not results:
-        remedy = "Trace the same model in both runs, or mark the values to compare with precaudit.watch(name, value)."
+        remedy = (
+            "Trace the same model in both runs, or mark the values to compare with precaudit.watch(name, "
+            "value)."
+        )
         outcome = undetermined("the traces have no result in common", remedy)
     elif all(result.gap.identical for result in results):
         outcome = Outcome(Verdict.IDENTICAL, "every compared result has the same bits", basis=Basis.BITS)
+        if failing is not None and not (
+            a.own_only or b.own_only or a.summarised(failing) or b.summarised(failing)
+        ):
+            outcome = replace(outcome, warnings=_hidden(Scene(a, b, start, steps[: failing + 1])))
     elif a.own_only or b.own_only:
         outcome = undetermined(
             "the bits differ, and a trace with own_only=True has no shadows to tell why",
@@ -42,9 +51,12 @@ def compare_runs(a: Run, b: Run) -> ComparisonRecord:
         )
     elif failing is None:
         rounding = Rounding(a, b, steps)
-        outcome = rounding.outcome()
+        outcome = _doubt(a, b, steps) or rounding.outcome()
     elif a.summarised(failing) or b.summarised(failing):
-        reason = f"the runs agree in every step that was kept in detail, and differ in step {failing}, which is summarised"
+        reason = (
+            f"the runs agree in every step that was kept in detail, and differ in step {failing}, which is "
+            "summarised"
+        )
         outcome = undetermined(
             reason, "Trace with more detailed_steps, or start both traces later from one checkpoint."
         )
@@ -58,23 +70,57 @@ def compare_runs(a: Run, b: Run) -> ComparisonRecord:
     return _record(a, b, steps, outcome, scene, rounding)
 
 
+def _hidden(scene: Scene) -> tuple[str, ...]:
+    """The bits are equal, and yet the shadows are not."""
+    apart = listed(list(dict.fromkeys(r.name for r in scene.now.results if r.gap.differs)), 3)
+    origin, difference = origin_of(scene)
+    where = f" It starts at {origin.site}: {difference}." if origin else ""
+    said = f"The shadows of {apart} differ: the runs compute different things, and rounding hides it.{where}"
+    return (said,) if apart else ()
+
+
+def _doubt(a: Run, b: Run, steps: list[StepResults]) -> Outcome | None:
+    """Why shadows that agree may still not show that the gap is rounding."""
+    for step in steps:
+        if undefined := [
+            result.name for result in step.results if result.undefined and not result.gap.identical
+        ]:
+            return undetermined(
+                f"{undefined[0]} is not finite even in fp64, so there is nothing to compare",
+                "Fix that first: the runs' findings say where it starts.",
+            )
+        faint = next((result for result in step.results if result.gap.faint), None)
+        crossings = boundaries.crossings(a, b, step.alignment) if faint else []
+        crossed = next(
+            (crossing for crossing in crossings if not crossing.backward and not crossing.agrees()), None
+        )
+        if faint and crossed:
+            return undetermined(
+                f"the shadows of {faint.name} agree only barely, and those inside the model do not",
+                "Compare the two programs in fp32, where the tolerance is tightest.",
+                Origin(b.label, crossed.b[0].site),
+                f"the shadows of {crossed.name} are {crossed.gap():.1e} apart",
+            )
+    return None
+
+
 def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
-    """Why the shadows disagree: inputs, randomness, rounding that reached the shadows, and only then mathematics."""
+    """Why the shadows disagree: inputs, randomness, rounding that reached them, and only then mathematics."""
     mismatches = inputs.mismatches(scene)
     by_relation = {mismatch.relation: mismatch for mismatch in reversed(mismatches)}
     if different := by_relation.get(Relation.DIFFERENT):
         return _made_inside(scene, different) or different.different()
-    if random := inputs.randomness(scene):
+    if random := different_draws(scene):
         return random
     if near := by_relation.get(Relation.NEAR) or by_relation.get(Relation.REARRANGED):
         return near.unclear()
     if rounded := by_relation.get(Relation.ROUNDED):
         return voids.rounded_inputs(scene, steps, rounded)
     if (
-        void := voids.skipped_update(scene, steps)
+        void := drift.skipped_update(scene, steps)
         or voids.unaudited(scene)
         or voids.forced_flip(scene, steps)
-        or voids.drifted(scene, steps)
+        or drift.drifted(scene, steps)
     ):
         return void
     if not any(result.gap.differs for result in scene.now.results):
@@ -84,17 +130,17 @@ def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
         return cause
     if unclear := by_relation.get(None):
         return cause or unclear.unclear()
-    void = voids.escaped_scalar(scene, steps) or voids.rounded_constant(scene)
-    return void or cause or voids.flipped_escape(scene) or _other_mathematics(scene)
+    void = escapes.escaped_scalar(scene, steps) or voids.rounded_constant(scene)
+    return void or cause or escapes.flipped_escape(scene) or _other_mathematics(scene)
 
 
 def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
-    """An input that differs may not have come from outside: the run drew it, or Python computed it from results."""
+    """An input that differs may have been drawn by the run, or computed in Python from its results."""
     run = mismatch.side.run
     refs = run.refs([mismatch.seen])
     behind = run.ancestors(refs)
     if any(run.node(ref).role is Role.DRAW for ref in behind):
-        return inputs.randomness(scene)
+        return different_draws(scene)
     made = max(
         (ref for ref in behind if run.node(ref).role in (Role.SOURCE, Role.CONSTANT, Role.ADOPTED)),
         default=None,
@@ -105,7 +151,7 @@ def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
         if node.role is Role.ESCAPE and made and ref[1] == made[1] and ref < made
     ]
     if "float" not in mismatch.seen.value.dtype:
-        return voids.flipped_escape(scene) if left else None
+        return escapes.flipped_escape(scene) if left else None
     error = max((run.error(source) for ref, node in left for source in run.inputs(ref)), default=0.0)
     if 0 < mismatch.gap <= 100 * error:
         reason = (
@@ -122,18 +168,19 @@ def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
 
 def _too_close(scene: Scene, steps: list[StepResults]) -> Outcome:
     """A gap barely over the tolerance is settled by an op's arguments, or not at all."""
-    if scene.changes and scene.changes[0].arguments and not voids.escaped_scalar(scene, steps):
+    if scene.changes and scene.changes[0].arguments and not escapes.escaped_scalar(scene, steps):
         return _other_mathematics(scene)
     worst = max(scene.now.results, key=lambda result: result.gap.excess)
     return undetermined(
-        f"the shadows of {worst.name} differ by {worst.gap.excess:.2g} times what fp64 rounding explains, which is too close to call",
+        f"the shadows of {worst.name} differ by {worst.gap.excess:.2g} times what fp64 rounding "
+        "explains, which is too close to call",
         "Compare the two programs in fp32, where the tolerance is tightest.",
-        causes.origin_of(scene)[0],
+        origin_of(scene)[0],
     )
 
 
 def _other_mathematics(scene: Scene) -> Outcome:
-    origin, difference = causes.origin_of(scene)
+    origin, difference = origin_of(scene)
     if (
         all(result.guessed for result in scene.now.disagreeing)
         and not scene.first_crossing
@@ -162,8 +209,14 @@ def _other_mathematics(scene: Scene) -> Outcome:
         and not scene.changes
         and scene.first_crossing is not scene.top
     ):
-        reason = "a backward pass is not additive, so the gradients of the parts do not add up to the whole batch's"
-        remedy = "Make that backward linear in its incoming gradient and local to each row, or apply it after the gradients are summed."
+        reason = (
+            "a backward pass is not additive, so the gradients of the parts do not add up to the whole "
+            "batch's"
+        )
+        remedy = (
+            "Make that backward linear in its incoming gradient and local to each row, or apply it after "
+            "the gradients are summed."
+        )
         return Outcome(
             Verdict.DIFFERENT_MATH,
             reason,
@@ -178,17 +231,16 @@ def _other_mathematics(scene: Scene) -> Outcome:
 def _unfinished(a: Run, b: Run) -> Outcome | None:
     """Agreement so far is no verdict on runs of which one goes on training."""
     for run in (a, b):
-        if error := next((trace.error for trace in run.traces.values() if trace.error), None):
-            if len(a.steps) != len(b.steps) or a.steps[-1].backward != b.steps[-1].backward:
-                return undetermined(
-                    f"the results in common agree, but run {run.label} ended early",
-                    "Fix that error and trace again.",
-                    None,
-                    error,
-                )
+        error = next((trace.error for trace in run.traces.values() if trace.error), None)
+        if error and (len(a.steps) != len(b.steps) or a.steps[-1].backward != b.steps[-1].backward):
+            reason = f"the results in common agree, but run {run.label} ended early"
+            return undetermined(reason, "Fix that error and trace again.", None, error)
     updates = [sum(step.updated or step.skipped for step in run.steps) for run in (a, b)]
     if updates[0] != updates[1] and all(any(step.backward for step in run.steps) for run in (a, b)):
-        reason = f"the results in common agree, but a updates its parameters {updates[0]} times and b {updates[1]} times"
+        reason = (
+            f"the results in common agree, but a updates its parameters {updates[0]} times and b "
+            f"{updates[1]} times"
+        )
         return undetermined(reason, "Trace the same number of optimizer steps in both runs.")
     return None
 
@@ -213,7 +265,7 @@ def _record(
         difference=outcome.difference,
         evidence=(*outcome.evidence, *evidence.across_parts(a, b, deciding)),
         remedy=outcome.remedy,
-        warnings=tuple(evidence.warnings(a, b, steps, outcome)),
+        warnings=(*outcome.warnings, *evidence.warnings(a, b, steps)),
         values=tuple(result.record() for step in steps for result in step.results),
         boundaries=tuple(crossing.record(scale) for crossing in crossings),
         skipped=(*outcome.skipped, *evidence.skipped(a, b, steps)),

@@ -39,10 +39,10 @@ class Ranks:
             arguments = map(str, (self._folder, rank, size, backend, timeout))
             with open(self._folder / f"log{rank}", "wb") as log:
                 command = [sys.executable, "-m", f"{__package__}.worker", *arguments]
-                streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-                self._processes.append(
-                    subprocess.Popen(command, env=_environment(size), bufsize=0, **streams)
-                )  # type: ignore[call-overload]
+                process = subprocess.Popen(
+                    command, 0, env=_environment(size), stdin=subprocess.PIPE, stdout=log, stderr=log
+                )
+            self._processes.append(process)
 
     def run(self, job: Callable[[], Trace]) -> list[Trace]:
         """Call `job` on every rank."""
@@ -67,7 +67,8 @@ class Ranks:
                 raise RankError(self._failure())
             if time.monotonic() > deadline:
                 raise RankError(
-                    f"{ranks_named(late)} did not finish within {self.timeout:g} s; pass a larger timeout= if that is expected"
+                    f"{ranks_named(late)} did not finish within {self.timeout:g} s; pass a larger "
+                    "timeout= if that is expected"
                 )
             time.sleep(0.02)
         return [load(result) for result in results]
@@ -92,7 +93,10 @@ class Ranks:
         text = errors[rank].read_text().rstrip()
         stuck = [other for other, code in enumerate(codes) if code is None and other not in errors]
         if stuck and ("timed out" in text.lower() or "timeout" in text.lower().splitlines()[-1]):
-            return f"{ranks_named(stuck)} did not reach a collective within {self.timeout:g} s. Rank {rank} waited for it:\n{text}"
+            return (
+                f"{ranks_named(stuck)} did not reach a collective within {self.timeout:g} s. Rank {rank} "
+                f"waited for it:\n{text}"
+            )
         return f"rank {rank} raised {text.splitlines()[-1]}\n\n{text}"
 
     def _stop(self) -> None:

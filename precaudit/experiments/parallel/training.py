@@ -68,7 +68,7 @@ class _DataParallel(nn.DataParallel, _Transparent):
 
 
 class _Replicas(nn.DataParallel, _Transparent):
-    """What `DataParallel` computes, on one device: the outputs are gathered, and only the first replica's buffers last."""
+    """`DataParallel` on one device: the outputs are gathered, and only the first replica's buffers last."""
 
     def __init__(self, module: nn.Module, count: int) -> None:
         nn.Module.__init__(self)

@@ -38,7 +38,7 @@ def parameters_after_one_step() -> Cases:
 
 
 def padded_language_model() -> Cases:
-    """DDP ends at a slightly worse loss than DataParallel, on a padded language model without BatchNorm. Why?"""
+    """DDP ends at a worse loss than DataParallel, on a padded language model without BatchNorm. Why?"""
     yield (
         "DataParallel",
         check_parallel(LanguageModel(), sentences(), token_loss, strategy="data_parallel"),

@@ -1,0 +1,1 @@
+"""Seeded pairs of runs whose true relation is known by construction."""

@@ -1,0 +1,132 @@
+"""Where healthy runs part for good: a skipped update, or training that amplifies fp64's own rounding."""
+
+import math
+from dataclasses import replace
+
+from precaudit.diagnose.compare import programs, rounding
+from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.outcome import Outcome, undetermined
+from precaudit.diagnose.compare.results import StepResults
+from precaudit.diagnose.compare.runs import Run
+from precaudit.diagnose.compare.voids import same_data
+from precaudit.records.comparison import Basis, Verdict
+from precaudit.records.graph import Role
+from precaudit.records.ops import Phase
+from precaudit.records.values import Kind
+
+
+def skipped_update(scene: Scene, steps: list[StepResults]) -> Outcome | None:
+    """A `GradScaler` skipped a step in one run only. Up to that update, the shadows agree."""
+    skipped = [run.steps[scene.step].skipped for run in (scene.a, scene.b)]
+    if skipped[0] == skipped[1] or any(result.kind is not Kind.PARAMETER for result in scene.now.disagreeing):
+        return None
+    label = "a" if skipped[0] else "b"
+    said = f"Run {label}'s GradScaler skipped step {scene.step}, because its scaled gradients overflowed."
+    remedy = (
+        "Nothing is wrong with a skipped step. To compare beyond it, start the GradScaler at a lower "
+        "init_scale."
+    )
+    updates = [_updates(run) for run in (scene.a, scene.b)]
+    if (
+        not all(updates)
+        or any(x != y for x, y in zip(*updates, strict=False))
+        or _new_changes(scene, steps, with_updates=False)
+    ):
+        return undetermined(
+            f"run {label} skipped an update, and from there on the runs cannot be compared",
+            remedy,
+            None,
+            said,
+        )
+    outcome = rounding.Rounding(scene.a, scene.b, scene.steps).outcome()
+    return replace(
+        outcome,
+        verdict=Verdict.REDUCED_PRECISION,
+        basis=Basis.STRUCTURE,
+        remedy=remedy,
+        evidence=(said,),
+        skipped=(_beyond(scene),),
+    )
+
+
+def _updates(run: Run) -> list[set[programs.Signature]]:
+    """What the optimizer executed in each step that was not skipped."""
+    found: dict[int, set[programs.Signature]] = {i: set() for i, step in enumerate(run.steps) if step.updated}
+    for _, node in run.nodes():
+        if (
+            node.site.phase is Phase.OPTIMIZER
+            and node.site.step in found
+            and math.prod(node.shape) > 1
+            and "_amp_" not in node.site.op
+            and node.role is Role.COMPUTE
+        ):
+            found[node.site.step].add(programs.signature(node))
+    return list(found.values())
+
+
+def drifted(scene: Scene, steps: list[StepResults]) -> Outcome | None:
+    """Training has amplified fp64's own rounding: through one update, or chaotically over many steps."""
+    disagreeing = scene.now.disagreeing
+    gradients = scene.now.of_kind(Kind.GRADIENT)
+    by_update = bool(gradients) and all(result.kind is Kind.PARAMETER for result in disagreeing)
+    if by_update:
+        shapes = [
+            programs.shapes_of(side.run, dict.fromkeys(matched, ""))
+            for side, matched in zip(scene.sides, scene.matched, strict=True)
+        ]
+        by_update = all(
+            {shapes[0][ref] for ref in scene.a.refs(result.a)}
+            == {shapes[1][ref] for ref in scene.b.refs(result.b)}
+            and rounding.update_op(scene.b, scene.b.refs(result.b)) is not None
+            for result in disagreeing
+        )
+    before = scene.steps[-2].results if len(scene.steps) > 1 else []
+    chaotic = (
+        any(r.gap.excess > 0.02 and r.gap.relative(max(r.gap.errors)) > 1e-2 for r in before)
+        and scene.pooled_gap()[0] < 1e-3
+    )
+    if not by_update and not chaotic:
+        return None
+    why = (
+        f"In step {scene.step} the gradients agree, and the optimizer makes a visible step of their "
+        "fp64 noise."
+        if by_update
+        else (
+            f"The shadows agree up to step {scene.step - 1}, while training amplifies their own rounding "
+            "until they part."
+        )
+    )
+    if _new_changes(scene, steps, with_updates=True) or not same_data(scene, steps):
+        return undetermined(
+            f"the shadows drift apart in step {scene.step}, and later the runs execute different ops",
+            "Compare fewer steps, or restart both runs from one checkpoint.",
+            None,
+            why,
+        )
+    outcome = rounding.Rounding(scene.a, scene.b, scene.steps).outcome()
+    later = len(steps) > len(scene.steps) or chaotic
+    basis = Basis.STRUCTURE if later else Basis.SHADOWS
+    return replace(
+        outcome, basis=basis, evidence=(why, *outcome.evidence), skipped=(_beyond(scene),) if later else ()
+    )
+
+
+def _beyond(scene: Scene) -> str:
+    return f"the values from step {scene.step} on, where only the ops and their arguments were compared"
+
+
+def _new_changes(scene: Scene, steps: list[StepResults], *, with_updates: bool) -> bool:
+    """Whether the later steps' programs differ in a way that the steps with agreeing shadows did not."""
+    tables: list[dict[int, set[programs.Signature]]] = [{}, {}]
+    for table, run in zip(tables, (scene.a, scene.b), strict=True):
+        for _, node in run.nodes():
+            if programs.is_step(node) and (with_updates or node.site.phase is not Phase.OPTIMIZER):
+                table.setdefault(node.site.step, set()).add(programs.signature(node))
+    differences = [
+        tables[0].get(s.step, set()) ^ tables[1].get(s.step, set())
+        for s in steps
+        if not (scene.a.summarised(s.step) or scene.b.summarised(s.step))
+    ]
+    only_parameters = all(result.kind is Kind.PARAMETER for result in scene.now.disagreeing)
+    confirmed = set().union(*differences[: scene.step + only_parameters])
+    return any(found - confirmed for found in differences[scene.step :])

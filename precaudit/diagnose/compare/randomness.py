@@ -1,0 +1,57 @@
+"""Whether a disagreement comes from the random draws."""
+
+from dataclasses import replace
+
+from precaudit.diagnose.compare import programs
+from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.outcome import Origin, Outcome
+from precaudit.records.comparison import Verdict
+from precaudit.records.graph import Role
+
+
+def different_draws(scene: Scene) -> Outcome | None:
+    """Draws compare as sets, since checkpointing repeats them."""
+    draws = [
+        [(ref, node) for ref, node in side.run.nodes() if node.role is Role.DRAW] for side in scene.sides
+    ]
+    digests = [{node.digest for _, node in found} for found in draws]
+    used = [
+        [(ref, node) for ref, node in found if ref in side.cone]
+        for found, side in zip(draws, scene.sides, strict=True)
+    ]
+    for index in (1, 0):
+        side = scene.sides[index]
+        for ref, node in sorted(used[index], key=lambda item: item[0]):
+            if node.digest in digests[1 - index]:
+                continue
+            if programs.signature(node) not in {programs.signature(other) for _, other in draws[1 - index]}:
+                continue  # the other run draws from another distribution, or not at all: that is mathematics
+            origin = Origin.at(side.run, ref)
+            outcome = Outcome(
+                Verdict.DIFFERENT_RANDOMNESS,
+                "the random draws differ",
+                origin,
+                f"{node.site.op} draws other numbers"
+                + (", as it must when the batch is divided" if scene.alignment.split else ""),
+                "Switch dropout off to compare these runs."
+                if scene.alignment.regrouped
+                else "Call torch.manual_seed with one seed just before both runs; another device or dtype "
+                "draws "
+                "other numbers even then, so switch dropout off.",
+            )
+            if any(earlier in side.run.derived for earlier in side.run.inputs(ref)) and _is_sampling(
+                node.site.op
+            ):
+                reason = "the draws differ, and rounding in their probabilities could have caused it"
+                return replace(
+                    outcome,
+                    verdict=Verdict.UNDETERMINED,
+                    reason=reason,
+                    remedy="Decode greedily, or feed both runs the same tokens.",
+                )
+            return outcome
+    return None
+
+
+def _is_sampling(op: str) -> bool:
+    return any(word in op for word in ("multinomial", "poisson", "binomial")) or op == "aten.bernoulli"
