@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from kit import data, gap, loss_of, net, traced_call, traced_fit
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 
 import precaudit
@@ -143,9 +144,8 @@ def test_a_failing_rank_is_named_and_none_is_left(how, said, tmp_path):
 def recorded(name):
     with safe_open(H100, "pt") as file:
         sizes = json.loads(file.metadata()["index"])[name]["rank_batch_sizes"]
-        return sizes, {
-            key.removeprefix(f"{name}."): file.get_tensor(key) for key in file.keys() if key.startswith(name)
-        }
+    tensors = load_file(H100).items()
+    return sizes, {key.removeprefix(f"{name}."): value for key, value in tensors if key.startswith(name)}
 
 
 def synchronised(case, sizes, dtype=torch.float32):
@@ -163,7 +163,7 @@ def against_the_h100(name):
     ours, true = synchronised(case, sizes), synchronised(case, sizes, torch.float64)
     for key, value in ours.items():
         h100_error = gap(case[f"sync{dist.get_rank()}.{key}"].double(), true[key])
-        # The H100 agrees with our algorithm in fp64 to what fp32 allows, and we err no more than 16 times as much.
+        # The H100 is as near to our fp64 run as fp32 allows, except where two rows make gradients cancel.
         condition = (
             1 + (case["x"].mean((0, -1)).abs() / case["x"].std((0, -1))).max().item()
             if case["x"].dim() == 3

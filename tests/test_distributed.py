@@ -1,4 +1,4 @@
-"""Collectives under the trace, on real Gloo ranks. An assertion that fails on a rank arrives as a RankError."""
+"""Collectives under the trace, on real Gloo ranks. A rank's failed assertion arrives as a RankError."""
 
 import time
 from functools import partial
@@ -34,7 +34,7 @@ def shard(rows=96, **options):
     return [t[dist.get_rank() :: WORLD].clone() for t in data(rows, **options)]
 
 
-def in_place(op, **options):
+def in_place(op, /, **options):
     def run(x):
         work = op(x, **options)
         if work is not None:
