@@ -38,6 +38,12 @@ def headline(sweep: SweepRecord) -> str:
     return safe(f"Relative error of the output against fp64: {', '.join(said)}.")
 
 
+def emulation(sweep: SweepRecord) -> str:
+    """Empty if every mode ran for real."""
+    emulated = dict.fromkeys(row.emulated for row in sweep.rows if row.emulated)
+    return f"Emulated on the CPU: {', '.join(emulated)}." if emulated else ""
+
+
 def render_sweep(sweep: SweepRecord) -> Iterator[RenderableType]:
     yield Text(safe(f"{sweep.title}, against fp64"))
     yield from render_errors(sweep)
@@ -174,7 +180,7 @@ def _notes(sweep: SweepRecord) -> Iterator[str]:
         yield "ULPs are those of the output's dtype, which for tf32 is fp32."
     if sweep.mpmath_elements:
         yield f"Summed with mpmath, since fp64 would cancel: {count(sweep.mpmath_elements, 'element')}."
-    if emulated := dict.fromkeys(row.emulated for row in sweep.rows if row.emulated):
-        yield f"Emulated on the CPU: {', '.join(emulated)}."
+    if emulated := emulation(sweep):
+        yield emulated
     if any(row.modules for row in sweep.rows):
         yield "Next: print(sweep.by_module()) for every module, or print(sweep[mode].trace) for its ops."

@@ -138,9 +138,11 @@ class Follower:
 
 
 def _is_model(module: nn.Module) -> bool:
-    """It has weights, and this is not a trial call from a constructor or the call of a parametrization."""
+    """It has weights, and this is not a trial call: from a constructor, a parametrization or an exporter."""
     weight = next(module.parameters(), None)
     if weight is None or weight.is_meta or isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return False
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():
         return False
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:

@@ -7,7 +7,7 @@ from precaudit.records.sweep import RowRecord, SweepRecord
 from precaudit.report import text
 from precaudit.report.document import Bar, Bars, Block, Cell, Grid, Heading, Histogram, LogPlot, Page, Series
 from precaudit.report.pages.common import ULP_LABELS, from_terminal
-from precaudit.report.sweep import headline, render_details, render_errors
+from precaudit.report.sweep import emulation, headline, render_details, render_errors
 
 
 def sweep_page(sweep: SweepRecord) -> Page:
@@ -43,7 +43,9 @@ def sweep_page(sweep: SweepRecord) -> Page:
         )
         blocks += [Heading("Modules"), grid]
     failed = any(row.failure for row in rows)
-    return Page(f"precaudit: {sweep.title}", headline(sweep), "bad" if failed else "neutral", blocks)
+    return Page(
+        f"precaudit: {sweep.title}", headline(sweep), "bad" if failed else "neutral", blocks, emulation(sweep)
+    )
 
 
 def _depth(rows: Sequence[RowRecord], kind: str, title: str, what: str) -> Iterator[LogPlot]:

@@ -31,7 +31,7 @@ function startGrid(section) {
       for (const column of columns) {
         const cell = line.insertCell();
         cell.textContent = shown(column, row);
-        cell.className = !column.strings ? "number" : cell.textContent.length > 18 ? "long" : "";
+        cell.className = !column.strings ? "number" : column.kind === "text" && cell.textContent.length > 18 ? "long" : "";
         if (column.kind === "path") cell.title = column.strings[column.cells[row]];
       }
     }
