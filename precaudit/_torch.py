@@ -206,12 +206,26 @@ def hooked_keywords() -> dict[str, Any]:
     return frame.f_locals.get("kwargs") or {}
 
 
-def calling_function() -> str:
-    """The name of the function in `torch.nn.functional` that called the running op, or "" if none did."""
+def _caller() -> tuple[str, str]:
+    """The module and the function that called the running op."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("precaudit."):
         frame = frame.f_back
-    return frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.nn.functional" else ""
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def calling_function() -> str:
+    """The name of the function in `torch.nn.functional` that called the running op, or "" if none did."""
+    module, function = _caller()
+    return function if module == "torch.nn.functional" else ""
+
+
+def fills_by_hand(tensor: Tensor) -> bool:
+    """Whether the caller copies a list of integers into a new tensor itself: CTC's lengths, DDP's buckets."""
+    caller = _caller()
+    if caller == ("torch.nn.functional", "ctc_loss"):  # the lengths take the loss's dtype
+        return True
+    return caller[0] == "torch.nn.parallel.distributed" and not tensor.is_floating_point()
 
 
 def has_memory(tensor: Tensor) -> bool:

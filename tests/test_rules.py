@@ -166,3 +166,30 @@ def test_a_non_finite_element_outside_the_sample_is_found(device):
         x.exp()
     (op,) = run.ops
     assert op.own.sampled and op.nonfinite.high == torch.inf and op.nonfinite.true_high < torch.inf
+
+
+@pytest.mark.parametrize(("fill", "sound"), [(-torch.inf, True), (-1e4, True), (-3e38, False)])
+def test_a_query_whose_keys_are_all_masked(fill, sound):
+    """With the lowest float as the mask, the kernel's log-sum-exp loses `log n` and its gradient is wrong."""
+    q, mask = torch.randn(1, 2, 40, 8, requires_grad=True), torch.zeros(40, 40)
+    mask[:, 20:] = mask[3] = fill
+    with precaudit.trace(quiet=True) as run:
+        F.scaled_dot_product_attention(q, q, q, mask).square().sum().backward()
+    forward, *backward = [op for op in run.ops if "attention" in op.site.op]
+    assert forward.bound.worst_case <= 1 and all(op.bound.worst_case <= 1 for op in backward) == sound
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 30, 11, 18), (30, 30, 4, 2), ((2, 4), (2, 2), (2, 1), 1)),
+        ((5, 2, 22, 21), (2, 1, 2, 5), ((4, 4), (1, 2), (2, 2), 2)),
+    ],
+)
+def test_a_sample_does_not_fall_between_the_taps_of_a_strided_convolution(shape, weight, options):
+    x, w, errors = torch.randn(shape).bfloat16().requires_grad_(), torch.randn(weight).bfloat16(), []
+    for exhaustive in (False, True):
+        with precaudit.trace(quiet=True, exhaustive=exhaustive) as run:
+            F.conv2d(x, w, None, *options).sum().backward()
+        errors += [op.own.rel for op in run.ops if op.output == "grad_input"]
+    assert errors[1] / 2 < errors[0] < errors[1] * 2

@@ -70,8 +70,8 @@ class Audit:
         inputs: dict[int, None] = {}
         unread = rule.overwrites + call.op.outs + (rule.ignores(call) if rule.ignores else ())
         if rule.patches and rule.patches(call):
-            target = provenance.touch(call["self"])
-            self.patching, unread = target.patchy, (*unread, "self") if target.blank else unread
+            entry = provenance.touch(call["self"])
+            self.patching, unread = entry.patchy, (*unread, "self") if entry.blank else unread
         for name in call.op.tensors:
             for tensor in tensors_in(call.args.get(name)):
                 if name in unread:
@@ -101,6 +101,8 @@ class Audit:
             for tensor in self.call.tensors():
                 self.escapes.left(tensor, self.site)
             return
+        if rule.resolve and rule.moves:
+            _await_copy(self.call, results)
         if rule.drawn:
             self.call = self.call.replace(**rule.drawn(returned))
         entries = {name: provenance.memory.entry(real) for name, real in results.items()}
@@ -281,6 +283,13 @@ class Audit:
                     else torch.tensor(divisor, dtype=torch.float64)
                 )
                 ledger.fill_later(key, "divisor", float, value)
+
+
+def _await_copy(call: Call, results: dict[str, Tensor]) -> None:
+    """A non-blocking copy to the host returns before its values arrive."""
+    for source in call.tensors():
+        if source.is_cuda and any(real.is_cpu for real in results.values()):
+            torch.cuda.current_stream(source.device).synchronize()
 
 
 @cache

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from precaudit import _torch
@@ -64,6 +65,15 @@ class Escapes:
             if isinstance(value, float) or (name == "scalars" and isinstance(value, list))
         }
         return call.replace(**changes) if changes else call
+
+    def gathered(self, tensor: Tensor, site: Site) -> None:
+        """Give the escaped floats in a new `torch.tensor([...])` their shadows back."""
+        if not tensor.is_floating_point() or not 0 < tensor.numel() <= _LISTED:
+            return
+        values = tensor.reshape(-1).tolist()
+        if (true := self._back(values)) != values and self.provenance.touch(tensor).node is None:
+            shadow = tensor.new_tensor(true, dtype=torch.float64).view(tensor.shape)
+            memory.store(tensor, self.provenance.read(tensor, site), shadow)
 
     def _back(self, value: Any) -> Any:
         return (

@@ -17,14 +17,13 @@ from precaudit.rules import rule_for
 from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported
 from precaudit.rules.sampling import (
-    SAMPLE,
     SMALL,
     WHOLE,
     Piece,
     Selector,
+    comb_step,
     is_dense,
     sample_of,
-    stride_for,
 )
 
 _EVERYTHING = Piece()
@@ -200,7 +199,7 @@ def sample(
     parts = list(rows.values())
     n, step = parts[0].numel(), 1
     if thin and n > SMALL:
-        step = stride_for(n, SAMPLE)
+        step = comb_step(n)
         parts = [part.reshape(-1)[::step] for part in parts]
     if real.element_size() == 1 or real.is_complex():
         parts = [part.to(wide_dtype(real.dtype)) for part in parts]

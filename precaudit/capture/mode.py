@@ -57,7 +57,7 @@ class Tracer(_torch.QuickMode):
             if self.locator.has_new_nodes():
                 self.locator.place()
             return func(*args, **kwargs)
-        if way is Way.OPEN:
+        if way is Way.OPEN or (route.kernel and args[0].is_cpu):
             return self._open(route, args, kwargs)
         if way is Way.BLANK or way is Way.LIFT:
             return self._arrive(route, func(*args, **kwargs))
@@ -200,8 +200,7 @@ class Tracer(_torch.QuickMode):
         if not _torch.has_memory(tensor):
             return tensor
         if route.way is Way.BLANK:
-            # `ctc_loss` copies its list of lengths into a new tensor by hand: an input like any other.
-            blank = tensor.numel() > 0 and (tensor.dim() != 1 or _torch.calling_function() != "ctc_loss")
+            blank = tensor.numel() > 0 and not (tensor.dim() == 1 and _torch.fills_by_hand(tensor))
             with self.ledger.lock:
                 entry = self.provenance.memory.entry(tensor)
                 entry.blank = entry.patchy = blank
@@ -215,6 +214,9 @@ class Tracer(_torch.QuickMode):
                     self.provenance.wrote(
                         tensor, entry, site, Role.CONSTANT, (), arguments=(("value", value),)
                     )
+        elif self.escapes.shadows and tensor.is_cpu:
+            with self.observer.observing("torch.tensor") as site:
+                self.escapes.gathered(tensor, site)
         return tensor
 
     def _unshadowed(self, route: Route, call: Call, site: Site, tensors: list[Tensor], returned: Any) -> Any:

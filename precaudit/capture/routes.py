@@ -31,7 +31,7 @@ class Route(NamedTuple):
     op: Signature
     rule: Rule
     kernel: str
-    """The dispatch key of the kernel to call for `OPEN`."""
+    """The dispatch key of the kernel to call for `OPEN`, or for an op that is a composite on the CPU only."""
     foreign: bool
     """From another library and without a rule, so it may draw random numbers without saying so."""
     autocasts: bool
@@ -74,6 +74,8 @@ def _way(op: Signature) -> tuple[Way, str]:
     kernels = [key for key in (_COMPOSITE, _EXPLICIT, "CPU", "CUDA") if _torch.has_kernel(func, key)]
     if kernels == [_COMPOSITE] and (op.namespace == "aten" or not registered(op)):
         return Way.OPEN, _COMPOSITE
+    if kernels == [_COMPOSITE, "CUDA"] and op.namespace == "aten":
+        return Way.AUDIT, _COMPOSITE
     if op.is_view:
         return Way.PASS, ""
     if op.name in UNINITIALISED:

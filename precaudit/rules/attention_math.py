@@ -37,7 +37,7 @@ class Attention:
             rows = slice(start, min(start + step, queries))
             scores = (self.q[..., rows, :] @ k.mT).mul_(self.scale)
             if self.bias is not None:
-                scores += self.bias if self.bias.shape[-2] == 1 else self.bias[..., rows, :]
+                scores += self._bias(rows)
             if self.left is not None or self.right is not None:
                 here = torch.arange(rows.start, rows.stop, device=k.device)[:, None] + self.shift
                 ahead = torch.arange(keys, device=k.device) - here
@@ -54,22 +54,32 @@ class Attention:
 
     def magnitude(self) -> Tensor:
         """`sum(|terms|)` of the output, times what a relative error in the scores does to the weights."""
-        v = self._shared(self.v).abs()
-        return torch.cat([p @ v for _, p in self._chunks(self._shared(self.k))], -2) * self._gain()
+        k, v = self._shared(self.k), self._shared(self.v).abs()
+        return torch.cat([(p @ v).mul_(self._gain(k, rows, p)) for rows, p in self._chunks(k)], -2)
 
-    def _gain(self) -> Tensor:
-        peak = self._shared(self.k).abs().amax(-2, keepdim=True)
-        return 1 + abs(self.scale) * (self.q.abs() * peak).sum(-1, keepdim=True)
+    def _gain(self, k: Tensor, rows: slice, p: Tensor) -> Tensor:
+        """One more than the size of the scores that carry weight, since a score is rounded at that size."""
+        peak = k.abs().amax(-2, keepdim=True)
+        gain = 1 + abs(self.scale) * (self.q[..., rows, :].abs() * peak).sum(-1, keepdim=True)
+        if self.bias is None:
+            return gain
+        size = self._bias(rows).abs()
+        # A bias beyond 2^53 swallows the score in fp64 too, so it explains no difference.
+        return gain + (p * size.masked_fill_(size > 2.0**53, 0)).sum(-1, keepdim=True)
+
+    def _bias(self, rows: slice) -> Tensor:
+        assert self.bias is not None
+        return self.bias if self.bias.shape[-2] == 1 else self.bias[..., rows, :]
 
     def backward(self, grad: Tensor, *, bias: bool = False, absolute: bool = False) -> list[Tensor | None]:
         """Gradients of the query, key, value and bias; with `absolute`, their `sum(|terms|)`."""
         q, k, v = self.q, self._shared(self.k), self._shared(self.v)
         chunks = self._chunks(k)
         if absolute:
-            q, k, v, grad = q.abs(), k.abs(), v.abs(), grad.abs() * self._gain()
+            q, k, v, grad = q.abs(), k.abs(), v.abs(), grad.abs()
         dq, dk, dv, dbias = [], k.new_zeros(k.shape), v.new_zeros(v.shape), []
         for rows, p in chunks:
-            g = grad[..., rows, :]
+            g = grad[..., rows, :] * self._gain(k, rows, p) if absolute else grad[..., rows, :]
             dv += p.mT @ g
             ds = (g @ v.mT).mul_(p)
             ds.addcmul_(p, ds.sum(-1, keepdim=True), value=1 if absolute else -1)

@@ -63,8 +63,9 @@ def _sample_input_gradient(g: _Geometry) -> Piece:
     channels = spread(g.x.shape[1], 24)
     # The input rows at a band's edges also get gradient from outputs outside it, so they are trimmed.
     edge = max(0, g.reach - g.stride)
-    rows = math.ceil((g.rows_for(images, length(g.x.shape[1], channels)) + edge) / g.stride)
-    band = g.band(rows)
+    # With a stride, some rows get no gradient at all, so a band keeps at least one of each kind.
+    kept = max(g.stride, g.rows_for(images, length(g.x.shape[1], channels)))
+    band = g.band(math.ceil((kept + edge) / g.stride))
     outputs, inputs = band or (ALL, ALL)
     cuts = {
         "grad_output": Grid((images, ALL, outputs)),

@@ -14,9 +14,9 @@ from precaudit.rules.sampling import (
     Piece,
     Selector,
     broadcast_cut,
+    comb_step,
     is_dense,
     share_out,
-    stride_for,
 )
 
 # Math libraries promise at most 4 ULPs for one elementary function, and an ULP is two unit roundoffs.
@@ -46,7 +46,7 @@ def sample(call: Call) -> list[Piece] | None:
     ):
         if first.numel() <= SMALL:
             return None
-        selector = Comb(stride_for(first.numel(), SAMPLE), first.stride())
+        selector = Comb(comb_step(first.numel()), first.stride())
         return [Piece(dict.fromkeys(shaped, selector), {"*": selector})]
     shape = torch.broadcast_tensors(*shaped.values())[0].shape
     if shape.numel() <= SMALL:

@@ -89,6 +89,11 @@ def stride_for(size: int, count: int) -> int:
     return step
 
 
+def comb_step(size: int) -> int:
+    """The step through a flat tensor. Never 2, which would see only one of two interleaved halves."""
+    return stride_for(size, min(SAMPLE, size // 3))
+
+
 def spread(size: int, count: float) -> slice:
     """About `count` evenly spaced indices."""
     step = stride_for(size, int(count))
@@ -144,5 +149,5 @@ def sample_of(tensor: Tensor) -> Selector:
     if tensor.numel() <= SMALL:
         return WHOLE
     if is_dense(tensor):
-        return Comb(stride_for(tensor.numel(), SAMPLE), tensor.stride())
+        return Comb(comb_step(tensor.numel()), tensor.stride())
     return Grid(tuple(share_out(tensor.shape, SAMPLE)))
