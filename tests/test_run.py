@@ -271,12 +271,20 @@ def test_torch_is_imported_by_the_script_and_a_hard_exit_saves():
     assert precaudit.load("out.precaudit").steps[0].updated
 
 
-def test_torchrun_writes_one_file_for_each_rank():
-    run("--steps", "2", CLASSIFIER).save("job/rank2.precaudit")
+def test_torchrun_writes_one_file_for_each_rank_though_one_evaluates_alone():
+    evaluation = """
+        if rank == 0 and (calls := globals().get("calls", 0) + 1) == 2:
+            with torch.no_grad():
+                getattr(model, "module", model)(x)
+        if ranks > 1:
+            dist.barrier()
+"""
+    source = Path(CLASSIFIER).read_text().replace("zero_grad()\n", "zero_grad()" + evaluation)
+    run("--steps", "2", script("", source)).save("job/rank2.precaudit")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    done = process(*f"{torchrun} -m precaudit run -o job --steps 2 --timeout 100".split(), CLASSIFIER)
+    done = process(*f"{torchrun} -m precaudit run -o job --steps 2 --timeout 100".split(), "train.py")
     assert done.returncode == 0, done.stderr
     assert sorted(os.listdir("job")) == ["rank0.precaudit", "rank1.precaudit"]
     assert precaudit.compare("out.precaudit", "job").verdict == "reduction_order"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from precaudit import __version__
+from precaudit._version import __version__
 
 MODES = ("fp32", "tf32", "fp16", "bf16")
 

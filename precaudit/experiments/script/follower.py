@@ -94,7 +94,10 @@ class Follower:
     def _stop_if_enough(self, at_model_call: bool) -> None:
         if self._session is not None and self.steps:
             ledger = self._session.ledger
-            if len(ledger.steps) + (at_model_call and bool(ledger.step.updaters)) >= self.steps:
+            taken = len(ledger.steps) + (at_model_call and bool(ledger.step.updaters))
+            # One rank may evaluate while the others wait for it, so ranks stop only where they train.
+            together = self._session.job.world_size == 1 or torch.is_grad_enabled() or not at_model_call
+            if taken >= self.steps and together:
                 self.enough = True
                 self.finish(None)
         if self.enough:

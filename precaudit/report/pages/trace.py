@@ -39,9 +39,9 @@ _NO_MODULE = "(no submodule)"
 
 
 def verdict(trace: TraceRecord) -> str:
-    if counted := tally(findings(trace)):
-        return f"Found {counted}. {trace_wording.headline(trace)}"
-    return ("No errors or warnings. " if trace.ops else "") + trace_wording.headline(trace)
+    counted = tally(findings(trace))
+    opening = f"Found {counted}. " if counted else "No errors or warnings. " if trace.ops else ""
+    return opening + trace_wording.headline(trace) + (" The run ended early." if trace.error else "")
 
 
 def trace_page(trace: TraceRecord, ranks: Sequence[TraceRecord] = ()) -> Page:
