@@ -4,8 +4,6 @@ import os
 import shutil
 from contextlib import contextmanager
 
-from selenium import webdriver
-
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DRIVER = shutil.which("chromedriver")
 _FLAGS = (
@@ -16,6 +14,8 @@ _FLAGS = (
 
 @contextmanager
 def chromium():
+    from selenium import webdriver
+
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})

@@ -180,6 +180,7 @@ def test_a_crowded_plot_keeps_its_spike_and_its_nan():
 def browser():
     if not (CHROMIUM and DRIVER):
         pytest.skip("needs chromium and chromedriver on PATH")
+    pytest.importorskip("selenium")
     with chromium() as driver:
         yield driver
 

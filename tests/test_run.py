@@ -71,6 +71,7 @@ def test_runs_of_one_script_get_the_right_verdicts():
 
 
 def test_the_trainer_of_transformers():
+    pytest.importorskip("accelerate")
     trainer = str(EXAMPLES / "train_with_trainer.py")
     plain = run("--steps", "2", trainer)
     assert [step.updated for step in plain.steps] == [True, True] and not plain.unaudited
