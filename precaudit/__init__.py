@@ -6,6 +6,8 @@ Names load on first use, so that importing the package does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from precaudit._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from precaudit import audit as audit
     from precaudit import testing as testing
@@ -42,8 +44,6 @@ if TYPE_CHECKING:
     from precaudit.records.ops import Split as Split
     from precaudit.records.ops import Unaudited as Unaudited
     from precaudit.rules.registry import register_rule as register_rule
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "check_parallel": "experiments.parallel.check",

@@ -122,7 +122,7 @@ COLLECTIVES = {
     "all_gather": lists(dist.all_gather),
     "all_gather_into_tensor": into(dist.all_gather_into_tensor, 18),
     "gather": lambda x: lists(
-        lambda outs, x: [o.zero_() for o in outs] and dist.gather(x, outs if dist.get_rank() == 0 else None)
+        lambda outs, x: [o.fill_(1) for o in outs] and dist.gather(x, outs if dist.get_rank() == 0 else None)
     )(x),
     "scatter": scatter,
     "reduce_scatter_tensor": into(dist.reduce_scatter_tensor, 2),

@@ -4,13 +4,13 @@ import platform
 
 import torch
 
-import precaudit
+from precaudit._version import __version__
 
 
 def describe() -> dict[str, str]:
     backends = torch.backends
     found = {
-        "precaudit": precaudit.__version__,
+        "precaudit": __version__,
         "torch": torch.__version__,
         "python": platform.python_version(),
         "machine": f"{platform.system()} {platform.machine()}",

@@ -96,13 +96,14 @@ def narrowest(op: OpRecord) -> Format:
 def shares(op: OpRecord) -> dict[Cause, float]:
     """The op's own squared error by cause."""
     narrow = narrowest(op).precision < FP32.precision
-    if narrow and op.split.accumulation > op.split.reduced_precision / 2:
+    rounding, adding = (norm * norm for norm in (op.split.reduced_precision, op.split.accumulation))
+    if narrow and adding > rounding / 4:
         # No order of fp32 additions moves a 16-bit result this far: the kernel rounded its intermediates.
-        return {Cause.PRECISION: op.split.reduced_precision**2 + op.split.accumulation**2}
+        return {Cause.PRECISION: rounding + adding}
     sums = op.bound is None or op.bound.terms > 64 or "mm" in op.site.op or _reduces(op)
     return {
-        Cause.PRECISION if narrow else Cause.STORAGE: op.split.reduced_precision**2,
-        Cause.ORDER if sums else Cause.KERNEL: op.split.accumulation**2,
+        Cause.PRECISION if narrow else Cause.STORAGE: rounding,
+        Cause.ORDER if sums else Cause.KERNEL: adding,
     }
 
 

@@ -134,6 +134,8 @@ def between(a: Vector, b: Vector) -> Gap:
     wide = a.dtype == b.dtype == "float64"
     if a.real is None or b.real is None:
         return Gap(0.0 if same_bits else None, None, (0, 0), 0.0, same_bits, wide)
+    if a.real.shape != b.real.shape:
+        return Gap(math.inf, math.inf, (0, 0), max(norm(a.real), norm(b.real)), False, wide)
     real, size = norm(a.real - b.real), max(norm(a.real), norm(b.real))
     if a.digest is None:  # rows have no digest; one ULP of any format but fp64 shows in their sketches
         same_bits = (

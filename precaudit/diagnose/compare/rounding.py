@@ -31,7 +31,7 @@ class Rounding:
             b.ancestors(b.refs(seen for result in results for seen in result.b)),
         )
         self.ops = [
-            [run.ops[ref] for ref in sorted(cone) if ref in run.ops]
+            [run.ops[ref] for ref in sorted(cone) if ref in run.ops and run.node(ref).role is not Role.MOVE]
             for run, cone in zip((a, b), self.cones, strict=True)
         ]
         self.parted = next((s for s in steps if not all(r.gap.identical for r in s.results)), steps[0])
@@ -175,6 +175,10 @@ class Rounding:
             scaled = crossing.backward and not crossing.agrees()
             refs += b.refs(crossing.b) if not crossing.same_bits and not scaled else []
         refs += b.refs(seen for result in step.results if not result.gap.identical for seen in result.b)
+        if self.a.ranks != b.ranks and not all(r.gap.identical for r in step.of_kind(Kind.GRADIENT)):
+            # A bucket of gradients has no twin in the other run, but it is where their sums are regrouped.
+            sums = (op for op in self.ops[1] if op.site.op.startswith("c10d.") and op.site.step == step.step)
+            refs += [(op.node, op.site.rank) for op in sums]
         if not refs:
             return None, None
         ref = min(refs)
