@@ -3,13 +3,16 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint coverage test-torch
+.PHONY: demo test lint bench coverage test-torch
 
 demo: $(VENV)/.ready
-	$(BIN)/python docs/examples/first_trace.py
+	$(BIN)/precaudit demo
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2
+
+bench: $(VENV)/.ready
+	$(BIN)/python -m pytest -q benchmarks/test_speed.py --benchmark-quiet --tb=line
 
 coverage: $(VENV)/.ready
 	$(BIN)/python tests/torch_db.py --variants fp32 bf16

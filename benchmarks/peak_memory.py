@@ -1,4 +1,4 @@
-"""Prints the peak resident memory, in KiB, that two steps of a workload add to a process that has imported torch."""
+"""Prints the peak resident memory that a workload and two of its steps add to the imports'."""
 
 import resource
 import sys
