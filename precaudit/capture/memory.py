@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.numerics import sketch
 from precaudit.rules.call import is_inexact, wide_dtype
 from precaudit.rules.sampling import is_dense
 
 _PROBED_WHOLE = 2048
 """Storages up to this many bytes are compared whole on each use; larger ones in three places."""
 _LARGE = 1 << 20
+_COLUMNS = 251
 
 
 class _Buffer:
@@ -212,21 +212,21 @@ def guard(entry: Entry) -> None:
     """Check every element on each use from now on."""
     if not entry.guarded:
         entry.guarded = True
-        entry.guard = _digest(entry) if entry.node is not None else None
+        entry.guard = _checksum(entry) if entry.node is not None else None
 
 
 def remember(entry: Entry) -> None:
     """Note the real bytes as they are now, to notice a later write that bypasses the dispatcher."""
     entry.probe = _probe(entry)
     if entry.guarded:
-        entry.guard = _digest(entry)
+        entry.guard = _checksum(entry)
 
 
 def was_overwritten(entry: Entry) -> bool:
     if entry.probe is not None and entry.probe != _probe(entry):
         return True
-    now = _digest(entry) if entry.guard is not None else None
-    return now is not None and bool(now != entry.guard)
+    now = _checksum(entry) if entry.guard is not None else None
+    return now is not None and entry.guard is not None and not torch.equal(now, entry.guard)
 
 
 def whole_storage(entry: Entry, dtype: torch.dtype) -> Tensor:
@@ -236,10 +236,16 @@ def whole_storage(entry: Entry, dtype: torch.dtype) -> Tensor:
     )
 
 
-def _digest(entry: Entry) -> Tensor | None:
+def _checksum(entry: Entry) -> Tensor | None:
     if entry.exact and entry.buffer is None and entry.nbytes > 64 * _LARGE:
         return None  # a large data set that is read a slice at a time has no shadow to go stale
-    return sketch.digest(whole_storage(entry, torch.int32 if entry.nbytes % 4 == 0 else torch.uint8))
+    if entry.nbytes <= _PROBED_WHOLE and entry.ref().device.type == "cpu":  # type: ignore[union-attr]
+        return None
+    # Wrapping sums of a prime number of columns: one pass, which sees any one change and nearly any move.
+    words = whole_storage(entry, torch.int64)
+    rows = words.shape[0] // _COLUMNS * _COLUMNS
+    rest = whole_storage(entry, torch.uint8)[rows * 8 :]
+    return torch.cat([words[:rows].view(-1, _COLUMNS).sum(0).view(torch.uint8), rest])
 
 
 def _probe(entry: Entry) -> bytes | None:
@@ -262,7 +268,7 @@ def _data(tensor: Tensor, entry: Entry) -> Tensor:
     if entry.buffer is None:
         entry.hold(_Buffer(whole_storage(entry, entry.dtype).to(wide_dtype(entry.dtype), copy=True)))
         if entry.guarded and entry.guard is None:
-            entry.guard = _digest(entry)
+            entry.guard = _checksum(entry)
     assert entry.buffer is not None
     return entry.buffer.data
 

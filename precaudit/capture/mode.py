@@ -64,7 +64,7 @@ class Tracer(_torch.QuickMode):
         if func is _MUL and other_paths.is_spreading(args):
             return self._inside(other_paths.spread, *args)
         call = Call.bind(func, args, kwargs)
-        tensors = list(call.tensors())
+        tensors = call.tensors()
         site = self._site(route, call, tensors)
         if way is Way.COLLECTIVE:
             return self.collective(call, site, lambda: func(*args, **kwargs))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,9 +84,8 @@ def boundary(real: Tensor, shadow: Tensor, batch: int) -> Pending:
     """A `Value` that locates a difference: two projections of each row of the shadow."""
     shape, dtype = tuple(real.shape), dtype_name(real.dtype)
     rows = batch if shape and 0 < batch <= _MAX_BOUNDARY_ROWS and shape[0] % batch == 0 else 1
-    projections = _clean(lambda x: sketch.row_sketches(x, 2), _components(shadow).reshape(rows, -1).double())[
-        0
-    ]
+    matrix = _components(shadow).reshape(rows, -1).double()
+    projections = _clean(lambda x: sketch.row_sketches(x, 2), matrix)[0]
     real = _components(real)
     if real.numel() > 256 * rows and real.dim() > 1:
         real = real[(slice(None), *share_out(real.shape[1:], 256))]
@@ -99,24 +99,26 @@ def _scan(
     """One pass over the blocks of a flat tensor."""
     hashers = {kind: sketch.Hasher() for kind in hashed}
     sketcher = sketch.Sketcher(flat.device)
+    kept = flat
     parts: dict[Any, Any] = {"masked": 0, "total": 0.0, "bag": 0}
-    for row, block in sketch.blocks(flat, offset):
+    for row, block in (
+        sketch.blocks(flat, offset) if hashed or numel > WHOLE or not numel else [(0, flat[None])]
+    ):
         for kind, hasher in hashers.items():
             hasher.add(block.to(kind))
         wide = block.double()
         if bag:
             parts["bag"] = parts["bag"] + sketch.bag(wide)
-        term, wide, masked = _clean(lambda x, row=row: sketcher.term(row, x), wide)  # type: ignore[misc]
-        sketcher.add(term)
+        if numel <= WHOLE:
+            kept, wide, masked = _clean(lambda x: x[0, :numel].clone(), wide)
+        else:
+            term, wide, masked = _clean(partial(sketcher.term, row), wide)
+            sketcher.add(term)
         parts["masked"] = parts["masked"] + masked
         if total:
             parts["total"] = parts["total"] + wide.sum()
     parts |= {kind: hasher.result() for kind, hasher in hashers.items()}
-    if numel <= WHOLE:
-        whole = flat.to(torch.float64, copy=True)
-        parts["sketch"] = whole.masked_fill_(sketch.masked(whole), 0)
-    else:
-        parts["sketch"] = sketcher.result()
+    parts["sketch"] = kept if numel <= WHOLE else sketcher.result()
     if 0 < rows <= MAX_ROWS and numel:
         matrix = flat.view(rows, -1)
         chunks = matrix.split(max(1, (1 << 20) // matrix.shape[1])) if flat.is_cpu else [matrix]

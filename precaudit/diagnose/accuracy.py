@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 
 import numpy as np
 
@@ -90,7 +91,12 @@ def is_noise(op: OpRecord) -> bool:
 
 
 def narrowest(op: OpRecord) -> Format:
-    return min(FORMATS[op.effective_format], get_format(op.dtype), key=lambda fmt: fmt.precision)
+    return _narrower(op.effective_format, op.dtype)
+
+
+@cache
+def _narrower(*names: str) -> Format:
+    return min(map(get_format, names), key=lambda fmt: fmt.precision)
 
 
 def shares(op: OpRecord) -> dict[Cause, float]:
@@ -100,16 +106,17 @@ def shares(op: OpRecord) -> dict[Cause, float]:
     if narrow and adding > rounding / 4:
         # No order of fp32 additions moves a 16-bit result this far: the kernel rounded its intermediates.
         return {Cause.PRECISION: rounding + adding}
-    sums = op.bound is None or op.bound.terms > 64 or "mm" in op.site.op or _reduces(op)
+    sums = op.bound is None or op.bound.terms > 64 or _reduces(op.site.op)
     return {
         Cause.PRECISION if narrow else Cause.STORAGE: rounding,
         Cause.ORDER if sums else Cause.KERNEL: adding,
     }
 
 
-def _reduces(op: OpRecord) -> bool:
+@cache
+def _reduces(op: str) -> bool:
     return any(
-        word in op.site.op for word in ("sum", "mean", "norm", "conv", "softmax", "loss", "dot", "reduce")
+        word in op for word in ("mm", "sum", "mean", "norm", "conv", "softmax", "loss", "dot", "reduce")
     )
 
 
@@ -126,11 +133,9 @@ def limit(trace: TraceRecord) -> Limit | None:
     totals: dict[tuple[Cause, str], float] = defaultdict(float)
     for op in _comparable(trace):
         parts = shares(op)
-        whole = sum(parts.values())
-        for name, part in parts.items():
-            totals[name, narrowest(op).name] += (
-                min(op.own.rel, 1) ** 2 * part / whole if 0 < whole < math.inf else 0
-            )
+        whole, fmt = sum(parts.values()), narrowest(op).name
+        for name, part in parts.items() if 0 < whole < math.inf else ():
+            totals[name, fmt] += min(op.own.rel, 1) ** 2 * part / whole
     if not any(totals.values()):
         return None
     top = max(totals, key=totals.__getitem__)

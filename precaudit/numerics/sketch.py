@@ -26,13 +26,13 @@ def blocks(flat: Tensor, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
         if before or not rows:
             part = flat[start : start + WIDTH - before]
             block = flat.new_zeros(1, WIDTH)
-            block[0, before : before + len(part)] = part
-            start, before = start + len(part), 0
+            block[0, before : before + part.shape[0]] = part
+            start, before = start + part.shape[0], 0
         else:
             block = flat[start : start + rows * WIDTH].view(rows, WIDTH)
             start += rows * WIDTH
         yield row, block
-        row += len(block)
+        row += block.shape[0]
 
 
 class Sketcher:
@@ -43,7 +43,7 @@ class Sketcher:
 
     def term(self, row: int, block: Tensor) -> Tensor:
         """What an fp64 block that starts at `row` contributes."""
-        return weights.reals(1, row + len(block), 2, block.device)[row:].T @ block
+        return weights.reals(1, row + block.shape[0], 2, block.device)[row:].T @ block
 
     def add(self, term: Tensor) -> None:
         self._sums += term
@@ -71,7 +71,7 @@ class Hasher:
         if self._columns is None:
             return torch.zeros((), dtype=torch.int64, device="cpu")
         sums = torch.cat([self._columns, *self._rows])
-        return (_mix(sums) * weights.integers(3, len(sums), sums.device)).sum()
+        return (_mix(sums) * weights.integers(3, sums.shape[0], sums.device)).sum()
 
 
 def digest(tensor: Tensor) -> Tensor:

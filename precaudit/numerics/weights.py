@@ -20,7 +20,7 @@ def reals(stream: int, n: int, columns: int, device: torch.device) -> Tensor:
 def _table(stream: int, n: int, columns: int, real: bool, device: torch.device) -> Tensor:
     key = stream, columns, real, device
     table = _cache.get(key)
-    if table is None or len(table) < n:
+    if table is None or table.shape[0] < n:
         rows = 1 << max(10, (n - 1).bit_length())
         counters = np.arange(rows, dtype=np.uint64)[:, None] * np.uint64(16)
         bits = _scramble(counters + np.arange(columns, dtype=np.uint64) + np.uint64(stream << 56))

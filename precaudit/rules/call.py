@@ -1,6 +1,6 @@
 """One call of an op, with its arguments by name."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -40,11 +40,12 @@ signature: Callable[[_torch.OpOverload], Signature] = cache(Signature)
 class Call:
     """An op and its arguments. `call["dim"]` is an argument, or its default."""
 
-    __slots__ = ("args", "op", "read")
+    __slots__ = ("_tensors", "args", "op", "read")
 
     def __init__(self, op: Signature, args: dict[str, Any], read: Callable[[Tensor], Tensor] | None = None):
         self.op = op
         self.args = args
+        self._tensors: list[Tensor] | None = None
         self.read = read
         """How a kernel that multiplies in a narrower format rounds its operands, when that is being tried."""
 
@@ -93,9 +94,10 @@ class Call:
             )
         return found
 
-    def tensors(self) -> Iterator[Tensor]:
-        for name in self.op.tensors:
-            yield from tensors_in(self.args.get(name))
+    def tensors(self) -> list[Tensor]:
+        if self._tensors is None:
+            self._tensors = [t for name in self.op.tensors for t in tensors_in(self.args.get(name))]
+        return self._tensors
 
     def run(self) -> Any:
         return self.op.func(**self.args)

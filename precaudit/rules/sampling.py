@@ -30,6 +30,8 @@ class Grid:
 
     def locate(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
         """The index in the whole of the element at `position` in the flattened sample."""
+        if not self.slices and len(shape) <= 2:
+            return divmod(position, shape[1]) if len(shape) == 2 else (position,) * len(shape)
         index = []
         for dim in reversed(range(len(shape))):
             chosen = range(shape[dim])[self.slices[dim] if dim < len(self.slices) else ALL]
