@@ -269,13 +269,40 @@ def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
 
 
 class QuickMode(TorchDispatchMode):
-    """A mode that is not shielded from Dynamo, which costs time on every op. Use it under `force_eager`."""
+    """A mode that is not shielded from Dynamo, which costs time on every op. Use it under `eager_only`."""
 
     supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # so that `eager_only` can let Dynamo capture a higher-order op
+
+
+@contextmanager
+def eager_only() -> Iterator[None]:
+    """Switch `torch.compile` off, except where `torch.cond` and its like use it to capture their functions.
+
+    Without that, the tensors that those functions close over would get no gradients.
+    """
+    from torch._higher_order_ops import utils
+
+    original = utils._set_compilation_env
+
+    @contextmanager
+    def capturing() -> Iterator[None]:
+        with torch.compiler.set_stance("default"), original():
+            yield
+
+    with torch.compiler.set_stance("force_eager"):
+        utils._set_compilation_env = capturing
+        try:
+            yield
+        finally:
+            utils._set_compilation_env = original
 
 
 def is_dispatching(mode: TorchDispatchMode) -> bool:

@@ -178,7 +178,22 @@ def test_a_higher_order_op_is_unchanged_and_never_looks_clean(name):
     plain = function(x / 3)
     _, y, shadow, reasons = traced(function, x)
     assert torch.equal(y, plain) and torch.equal(function(x / 3), plain)
-    assert reasons or gap(shadow, function(x.double() / 3)) < 1e-13
+    assert "higher-order" in reasons and torch.equal(shadow, y.double())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_in_a_branch_of_cond_gets_its_gradient():
+    def gradient():
+        layer.zero_grad()
+        torch.cond(X.sum() > 0, lambda x: layer(x), lambda x: x.cos(), (X / 3,)).square().sum().backward()
+        return layer.weight.grad
+
+    layer = torch.nn.Linear(6, 6)
+    with precaudit.trace(layer, quiet=True) as run:
+        found = gradient()
+    assert torch.equal(found, gradient())
+    listed = {(gap.site.op, gap.site.phase) for gap in run.unaudited}
+    assert listed == {("higher_order.cond", "forward"), ("higher_order.cond", "backward")}
 
 
 @pytest.mark.filterwarnings("ignore")

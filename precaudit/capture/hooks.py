@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -74,7 +75,7 @@ class Hooks:
         return self._thread.replicas.get(id(module)) if name is None else name
 
     def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self._traced() and not self._join(module):
+        if is_dynamo_compiling() or not (self._traced() or self._join(module)):
             return
         stack, thread, observer = self.locator.thread.modules, self._thread, self.observer
         recomputing = _torch.graph_task() != -1
@@ -127,6 +128,8 @@ class Hooks:
                 self.observer.observe(kind, name, tensor, site, self._thread.call, rows=rows, **options)
 
     def _leaving(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if is_dynamo_compiling():
+            return
         stack, thread = self.locator.thread.modules, self._thread
         if not any(entered is module for entered, _ in stack):
             return

@@ -67,7 +67,7 @@ class Session:
                 with self.observer.observing("start") as site:
                     self.observer.add_model(model, site)
             try:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(_torch.eager_only())
             except RuntimeError as error:
                 raise UsageError(
                     "a trace cannot start inside torch.compile; put it around the call"

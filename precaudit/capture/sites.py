@@ -39,7 +39,7 @@ def _classify(file: str) -> _Frame:
         return _Frame.OPTIMIZER
     if file == _COMPILING:
         return _Frame.DYNAMO
-    if file.startswith((_TORCH, _PACKAGE, "<frozen ")) and not file.startswith(_EXAMPLES):
+    if file.startswith((_TORCH, _PACKAGE, "<frozen ", "<eval_with_key>")) and not file.startswith(_EXAMPLES):
         return _Frame.LIBRARY
     standard = file.startswith(_STDLIB) and "-packages" not in file[len(_STDLIB) :]
     return _Frame.LIBRARY if standard else _Frame.USER
