@@ -251,3 +251,25 @@ def test_cuda_gets_the_real_thing():
             assert 1e-4 < gap(x @ x, exact) < 1e-3
     with precision("fp16"):
         assert (x @ x).dtype == torch.float16
+
+
+@pytest.mark.parametrize(("mode", "inner"), [("bf16", None), ("tf32", torch.bfloat16)])
+def test_a_training_loop_inside_the_block_sees_its_updates(mode, inner):
+    layer, x, outputs = torch.nn.Linear(4, 4), torch.ones(1, 4), []
+    with precaudit.precision(mode):
+        for _ in range(2):
+            with torch.autocast("cpu", inner) if inner else torch.enable_grad():
+                outputs.append(layer(x))
+            layer.weight.grad = -torch.ones(4, 4)
+            torch.optim.SGD([layer.weight], lr=1).step()
+    assert (outputs[1] - outputs[0]).min() > 3
+
+
+@pytest.mark.parametrize("mode", ["fp32", "tf32"])
+def test_tf32_is_recognised_inside_the_fused_encoder_layer(mode):
+    layer, x = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(3, 9, 32)
+    with torch.no_grad(), precaudit.precision(mode), precaudit.trace(layer, quiet=True) as run:
+        layer(x)
+    assert [(op.site.op, op.effective_format) for op in run.ops] == [
+        ("aten._transformer_encoder_layer_fwd", mode)
+    ]

@@ -101,6 +101,9 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     target, run = tmp_path / "old.precaudit", load(saved)
     target.write_bytes(b"old")
 
+    with pytest.raises(TraceFileError, match="folder"):
+        run.save(tmp_path)
+
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
@@ -110,8 +113,6 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     monkeypatch.setitem(file.LIMITS, file.RECORDS, 10)
     with pytest.raises(TraceFileError, match="the limit is"):
         run.save(target)
-    with pytest.raises(TraceFileError, match="folder"):
-        run.save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == [target.name] and target.read_bytes() == b"old"
 
 

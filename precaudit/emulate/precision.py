@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from precaudit.emulate.emulator import Emulator, at_the_bottom
 from precaudit.emulate.flags import tf32_allowed
@@ -53,7 +54,12 @@ def autocast(dtype: torch.dtype | None) -> Iterator[None]:
     with ExitStack() as stack:
         for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
             stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-        # Cast weights are cached without their dtype, and only the outermost autocast clears them.
-        torch.clear_autocast_cache()
+            # Only the outermost autocast clears the cache of cast weights. If this one counted, a training
+            # loop inside it would go on using the weights of its first step.
+            torch.autocast_decrement_nesting()
+            stack.callback(torch.autocast_increment_nesting)
+        if dtype is not None:
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: torch.clear_autocast_cache()))
+        torch.clear_autocast_cache()  # its weights are kept without their dtype
         stack.callback(torch.clear_autocast_cache)
         yield

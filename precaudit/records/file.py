@@ -2,16 +2,15 @@
 
 import json
 import os
-import uuid
 import zipfile
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from precaudit.errors import TraceFileError
+from precaudit.records.atomic import replacing
 from precaudit.records.plain import plain
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation, Value
@@ -71,10 +70,6 @@ def _encode(body: Any) -> bytes:
 
 
 def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
-    """Write beside the target and then rename, so that a failure leaves any old file whole."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise TraceFileError(f"cannot save the trace to {path}: it is a folder or a device, not a file")
     members = _members(trace)
     for name, content in members.items():
         if len(content) > LIMITS[name]:
@@ -83,18 +78,12 @@ def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
                 "limit is "
                 f"{LIMITS[name] >> 20} MiB; trace with fewer detailed_steps"
             )
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "xb") as file:
-                with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-                    for name, content in members.items():
-                        archive.writestr(name, content, zipfile.ZIP_STORED if name == ARRAYS else None)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            replacing(path) as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive,
+        ):
+            for name, content in members.items():
+                archive.writestr(name, content, zipfile.ZIP_STORED if name == ARRAYS else None)
     except OSError as error:
         raise TraceFileError(f"cannot save the trace to {path}: {error.strerror or error}") from error

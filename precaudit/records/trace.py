@@ -29,6 +29,10 @@ class Step(Record):
     """The trace was full; of this step it holds only the ops that were the worst yet at their place."""
     evaluating: tuple[str, ...] = ()
     """The modules that were called in eval mode."""
+    frozen: tuple[str, ...] = ()
+    """The parameters that required no gradient."""
+    views: int = 0
+    """A checksum of the distinct slices and transpositions outside backward, which have no nodes."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,6 +59,8 @@ class Value(Record):
     """The formats among those that hold its leading elements exactly."""
     sharded: bool = False
     """This rank holds a part; the sketches of all parts add up to the whole's."""
+    length: float | None = None
+    """At a boundary, the shadow's L2 norm. Its squares add up however a batch or a sequence is cut."""
 
     @property
     def numel(self) -> int:

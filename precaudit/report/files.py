@@ -2,12 +2,12 @@
 
 import json
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from precaudit.errors import UsageError
+from precaudit.records.atomic import replacing
 from precaudit.report.document import Page
 from precaudit.report.markdown import as_markdown
 
@@ -36,17 +36,8 @@ def write_report(path: str | os.PathLike[str], page: Callable[[], Page], data: C
 
 
 def write_text(path: str | os.PathLike[str], content: str) -> None:
-    """Write beside the target and then rename, so that a failure leaves any old file whole."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise UsageError(f"cannot write {os.fspath(path)}: it is a folder or a device, not a file")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content.encode(errors="replace"))
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(content.encode(errors="replace"))
     except OSError as error:
         raise UsageError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error

@@ -142,6 +142,11 @@ _KERNELS = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_fl
     _scaled_dot_product_fused_attention_overrideable _flash_attention _efficient_attention _cudnn_attention"""
 _UNREAD = ("out", "logsumexp", "philox_seed", "philox_offset", "rng_state", "unused")
 
+# These two are replayed. Rounding their weights explains enough of a narrower format's error to recognise it.
+_PROJECTIONS = ("qkv_weight", "proj_weight")
+register("_native_multi_head_attention", Rule(operands=(*_PROJECTIONS, "query", "key", "value")))
+register("_transformer_encoder_layer_fwd", Rule(operands=(*_PROJECTIONS, "ffn_weight_1", "ffn_weight_2")))
+
 for _name in _KERNELS.split():
     register(
         [_name if _name.startswith("_scaled") else f"{_name}_forward"],
