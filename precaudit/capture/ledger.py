@@ -3,6 +3,7 @@
 import math
 import statistics
 import threading
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,6 +36,8 @@ class OpenStep:
     found_inf: Tensor | None = None
     summarised: bool = False
     evaluating: set[str] = field(default_factory=set)
+    frozen: set[str] = field(default_factory=set)
+    views: dict[str, None] = field(default_factory=dict)
     gradients: set[str] = field(default_factory=set)
     """The parameters whose gradients have been observed."""
     calls: int = 0
@@ -54,6 +57,8 @@ class OpenStep:
             skipped=skipped,
             summarised=self.summarised,
             evaluating=tuple(sorted(self.evaluating)),
+            frozen=tuple(sorted(self.frozen)),
+            views=zlib.crc32("".join(self.views).encode()),
         )
 
 

@@ -54,6 +54,8 @@ class Tracer(_torch.QuickMode):
         route = routes.route(func)
         way = route.way
         if way is Way.PASS:
+            if route.selects and _torch.graph_task() == -1:
+                self.ledger.step.views[f"{route.op.base}{args[1:]}"] = None
             if self.locator.has_new_nodes():
                 self.locator.place()
             return func(*args, **kwargs)

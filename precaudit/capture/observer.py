@@ -183,6 +183,8 @@ class Observer:
             here = replace(
                 site, op=kind.value, module=owner, phase=Phase.OPTIMIZER if trained else Phase.FORWARD
             )
+            if trained and not tensor.requires_grad and self.ledger.step.backward:
+                self.ledger.step.frozen.add(name)
             if self._changed(kind, name, tensor, here):
                 self.observe(kind, name, tensor, here)
         self._boundaries.clear()

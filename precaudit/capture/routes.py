@@ -36,6 +36,8 @@ class Route(NamedTuple):
     """From another library and without a rule, so it may draw random numbers without saying so."""
     autocasts: bool
     """It dispatches further ops, which autocast would have seen."""
+    selects: bool
+    """A view whose arguments choose elements or their order, and are not sizes."""
 
 
 _VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes aten.set_ aten.resize_
@@ -44,6 +46,7 @@ _VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes ate
     aten._assert_tensor_metadata aten._linalg_check_errors aten._fused_sdp_choice aten._use_cudnn_ctc_loss
     aten._efficientzerotensor aten.sym_size aten.sym_stride aten.sym_numel aten.sym_storage_offset
     c10d.barrier c10d.monitored_barrier_ c10d.check_for_nan"""
+_SELECTING = ("slice", "select", "transpose", "permute", "diagonal", "unfold")
 _FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _WRITTEN_IN_OPS = ("_c10d_functional", "_c10d_functional_autograd", "fsdp", "_dtensor")
 _COMPOSITE, _EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
@@ -57,7 +60,8 @@ def route(func: _torch.OpOverload) -> Route:
     custom = op.namespace != "aten" and not any(
         _torch.has_kernel(func, f"Autocast{d}") for d in ("CPU", "CUDA")
     )
-    return Route(way, op, rule_for(op), kernel, foreign, op.name in _FUSED or custom)
+    selects = op.namespace == "aten" and op.base in _SELECTING
+    return Route(way, op, rule_for(op), kernel, foreign, op.name in _FUSED or custom, selects)
 
 
 def _way(op: Signature) -> tuple[Way, str]:

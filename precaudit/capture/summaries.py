@@ -85,12 +85,15 @@ def boundary(real: Tensor, shadow: Tensor, batch: int) -> Pending:
     shape, dtype = tuple(real.shape), dtype_name(real.dtype)
     rows = batch if shape and 0 < batch <= _MAX_BOUNDARY_ROWS and shape[0] % batch == 0 else 1
     matrix = _components(shadow).reshape(rows, -1).double()
-    projections = _clean(lambda x: sketch.row_sketches(x, 2), matrix)[0]
+    projections, matrix, _ = _clean(lambda x: sketch.row_sketches(x, 2), matrix)
+    squares = torch.dot(flat := matrix.reshape(-1), flat)
     real = _components(real)
     if real.numel() > 256 * rows and real.dim() > 1:
         real = real[(slice(None), *share_out(real.shape[1:], 256))]
     bits = real.view(_BITS[real.element_size()]).reshape(rows, -1).sum(1, keepdim=True) % (1 << 53)
-    return lambda: Value(shape, dtype, real_rows=_array(bits), shadow_rows=_array(projections))
+    return lambda: Value(
+        shape, dtype, real_rows=_array(bits), shadow_rows=_array(projections), length=math.sqrt(squares)
+    )
 
 
 def _scan(
