@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KEPT_IN_16_BITS = [("aten.native_layer_norm_backward", name) for name in ("grad_weight", "grad_bias")]
+"""For a 16-bit input the CPU adds these up in that format, so they are rightly beyond their bounds."""
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,13 @@ from functools import lru_cache
 import pytest
 import torch
 import torch.nn.functional as F
-from op_cases import CASES, DTYPES
+from op_cases import CASES, DTYPES, KEPT_IN_16_BITS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture.measure import measure_op
 from precaudit.numerics.formats import dtype_name
-
-KEPT_IN_16_BITS = [("aten.native_layer_norm_backward", name) for name in ("grad_weight", "grad_bias")]
-"""Rightly beyond their bounds on the CPU; a test below shows it."""
 
 
 class Broken(TorchDispatchMode):

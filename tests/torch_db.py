@@ -15,6 +15,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from op_cases import KEPT_IN_16_BITS
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
@@ -175,7 +176,8 @@ def check_once(name, prepare):
     if not same and not documented:
         return Outcome.CHANGED_BITS, ""
     for op in run.ops:
-        if op.bound and not op.bound.worst_case <= 1 and not op.nonfinite:
+        known = (op.site.op, op.output) in KEPT_IN_16_BITS and op.dtype in ("bfloat16", "float16")
+        if op.bound and not op.bound.worst_case <= 1 and not op.nonfinite and not known:
             return Outcome.BEYOND_BOUND, f"{op.site.op} {op.output} {op.shape}: {op.bound}"
     if op := misread(run, prepare):
         return Outcome.WRONG_SAMPLE, op
