@@ -46,6 +46,8 @@ class Escapes:
         escaped, flips = None, 0
         if not tensor.is_floating_point():
             flips = int((tensor != shadow).sum()) if not tensor.is_complex() else 0
+            if tensor.numel() == 1 and not tensor.is_complex():
+                escaped = float(tensor.item()), float(shadow.item())
         elif 0 < tensor.numel() <= _LISTED:
             pairs = list(zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True))
             for real, true in pairs:
