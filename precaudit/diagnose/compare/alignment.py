@@ -164,6 +164,12 @@ def _same_call(pair: Match) -> bool:
     )
 
 
+def bag_of(parts: Sequence[Part]) -> tuple[int, int]:
+    """The number of elements in the calls' first arguments, and their hash in any order."""
+    leading = [part.data[0].value for part in parts if part.data]
+    return sum(value.numel for value in leading), sum(value.bag or 0 for value in leading) % 2**64
+
+
 def row_keys(a: Sequence[Part], b: Sequence[Part]) -> tuple[np.ndarray, np.ndarray] | None:
     """A sketch of each row over all arguments, or None if the two runs' rows differ in shape."""
     arguments = [(x, y) for _, x, y in Match(list(a), list(b)).observations(Kind.INPUT)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from precaudit.diagnose.compare import gaps
-from precaudit.diagnose.compare.alignment import Alignment, Match
+from precaudit.diagnose.compare.alignment import Alignment, Match, bag_of
 from precaudit.diagnose.compare.runs import Run
 from precaudit.records.comparison import BoundaryGap
 from precaudit.records.ops import Phase
@@ -44,6 +44,15 @@ class Crossing:
     def agrees(self, scale: float = 1.0) -> bool:
         return self.gap(scale) <= self.tolerance
 
+    def first_apart(self, index: int, scale: float) -> int | None:
+        """In run a (0) or b (1), the node of the first call that holds a row which clearly differs."""
+        seen, order = (self.a, self.b)[index], (self.match.order_a, self.match.order_b)[index]
+        if order is None:
+            return seen[-1].node
+        apart = np.abs(self.rows[0] * (scale if self.backward else 1) - self.rows[1]).max(1)
+        ends = np.cumsum([part.rows for part in (self.match.a, self.match.b)[index]])
+        return seen[np.searchsorted(ends, order[apart >= 0.01 * apart.max()].min(), "right")].node
+
     def record(self, scale: float) -> BoundaryGap:
         phase = Phase.BACKWARD if self.backward else Phase.FORWARD
         return BoundaryGap(
@@ -65,6 +74,25 @@ def crossings(a: Run, b: Run, alignment: Alignment) -> list[Crossing]:
                     same = ours[0].value.dtype == theirs[0].value.dtype and np.array_equal(*real)
                     found.append(Crossing(name, match, ours, theirs, shadow, max(errors, default=0.0), same))
     return sorted(found, key=lambda crossing: (crossing.backward, crossing.b[0].node or 0))
+
+
+def pooled_crossings(a: Run, b: Run, alignment: Alignment) -> list[Crossing]:
+    """For calls that cut the same elements along another axis, as cached decoding does: the norm over all
+    calls. It is blind to the order of elements, so it may locate a difference but never rule one out."""
+    ours, theirs = alignment.left
+    if not ours or not theirs or bag_of(ours) != bag_of(theirs):
+        return []
+    found = []
+    for name in theirs[0].seen[Kind.BOUNDARY]:
+        x, y = (
+            [seen for p in parts for seen in p.seen[Kind.BOUNDARY].get(name, ())] for parts in (ours, theirs)
+        )
+        same_size = len({sum(seen.value.numel for seen in side) for side in (x, y)}) == 1
+        if same_size and all(seen.value.length is not None for seen in (*x, *y)):
+            p, q = (np.array([[math.hypot(*(seen.value.length or 0 for seen in side))]]) for side in (x, y))
+            errors = [run.error(ref) for run, side in ((a, x), (b, y)) for ref in run.refs(side)]
+            found.append(Crossing(name, Match(ours, theirs), x, y, (p, q), max(errors, default=0.0), False))
+    return found
 
 
 def _line_up(match: Match, ours: list[Observation], theirs: list[Observation]) -> bool:

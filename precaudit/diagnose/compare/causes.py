@@ -7,27 +7,14 @@ from fractions import Fraction
 from precaudit.diagnose.compare import gaps, programs
 from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.loss_weights import unequal_loss_weights
+from precaudit.diagnose.compare.missing import missing_gradients
 from precaudit.diagnose.compare.origin import origin_of
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
+from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
+from precaudit.diagnose.compare.parts import batch_statistics, clipped_parts, discarded_parts
 from precaudit.diagnose.compare.runs import Ref, Run
-from precaudit.records.comparison import Verdict
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
-
-_REDUCTIONS = (
-    "mean",
-    "sum",
-    "var",
-    "std",
-    "var_mean",
-    "std_mean",
-    "amax",
-    "amin",
-    "max",
-    "min",
-    "linalg_vector_norm",
-)
 
 
 def shown(scene: Scene) -> Outcome | None:
@@ -35,18 +22,17 @@ def shown(scene: Scene) -> Outcome | None:
     causes: tuple[Callable[[Scene], Outcome | None], ...] = (
         _train_against_eval,
         _stale_weights,
-        _batch_statistics,
+        batch_statistics,
         _replicas_differ,
         unequal_loss_weights,
+        missing_gradients,
+        clipped_parts,
+        discarded_parts,
         _not_zeroed,
         _gradient_scale,
         _buffers_updated_twice,
     )
     return next(filter(None, (cause(scene) for cause in causes)), None)
-
-
-def _found(cause: str, reason: str, origin: Origin | None, difference: str, remedy: str) -> Outcome:
-    return Outcome(Verdict.DIFFERENT_MATH, reason, origin, difference, remedy, cause)
 
 
 def _train_against_eval(scene: Scene) -> Outcome | None:
@@ -61,7 +47,7 @@ def _train_against_eval(scene: Scene) -> Outcome | None:
         )
         if (module in modes[0]) != (module in modes[1]) and (switched or "batch_norm" in node.site.op):
             evaluating, training = "ab" if module in modes[0] else "ba"
-            return _found(
+            return other_math(
                 "train_eval_mode",
                 "one run is in eval mode where the other trains",
                 Origin.at(run, ref),
@@ -83,7 +69,7 @@ def _stale_weights(scene: Scene) -> Outcome | None:
             for cast in run.inputs(ref):
                 stale = [newer[source] for source in run.inputs(cast) if source in newer]
                 if stale and run.node(cast).role is Role.CAST and run.site(cast).step < run.site(ref).step:
-                    return _found(
+                    return other_math(
                         "stale_autocast_weights",
                         f"run {run.label} computes with weights from before the last update",
                         Origin.at(run, ref),
@@ -96,57 +82,6 @@ def _stale_weights(scene: Scene) -> Outcome | None:
     return None
 
 
-def _batch_statistics(scene: Scene) -> Outcome | None:
-    crossing = scene.first_crossing
-    uneven = scene.alignment.split or any(m.shuffled and len(m.a) > 1 for m in scene.alignment.matches)
-    if not uneven or (crossing and crossing.backward):
-        return None
-    match = crossing.match if crossing else scene.alignment.matches[0]
-    side = scene.sides[len(match.b) >= len(match.a)]
-    run, steps = side.run, side.steps
-    if any(run.site(ref).op.startswith("c10d.allreduce") for ref in steps) or any(
-        change.arguments for change in scene.changes
-    ):
-        return None
-    rows = {part.rows for part in (match.b if run is scene.b else match.a)}
-    for ref in steps:
-        node = run.node(ref)
-        norm = "batch_norm" in node.site.op and dict(node.arguments).get("training", True)
-        if node.site.phase is Phase.FORWARD and (
-            norm or (crossing and not scene.changes and _reduces_rows(run, ref, rows))
-        ):
-            sizes = [listed([part.rows for part in parts]) for parts in (match.a, match.b)]
-            running = [
-                r.name
-                for r in scene.now.of_kind(Kind.BUFFER)
-                if not r.gap.agrees and r.name.startswith(node.site.module)
-            ]
-            also = f"; {listed(running, 3)} differ too" if running else ""
-            return _found(
-                "per_shard_batch_statistics",
-                "statistics over the batch are taken on each part of it separately",
-                Origin.at(run, ref),
-                f"it sees {sizes[0]} rows at a time in a, and {sizes[1]} in b{also}",
-                "Across ranks, convert the model with SyncBatchNorm.convert_sync_batchnorm. DataParallel and "
-                "gradient accumulation cannot share statistics: use DDP, or GroupNorm or LayerNorm."
-                if norm
-                else "Compute this statistic over the whole batch (all-reduce its sums), or within each row.",
-            )
-    return None
-
-
-def _reduces_rows(run: Run, ref: Ref, rows: set[int]) -> bool:
-    node, inputs = run.node(ref), run.inputs(ref)
-    if (
-        programs.op_name(node) not in _REDUCTIONS
-        or not inputs
-        or not rows & set(run.node(inputs[0]).shape[:1])
-    ):
-        return False
-    dims = str(dict(node.arguments).get("dim")).strip("[]").split(", ")
-    return "0" in dims or dims[0] in ("None", "")
-
-
 def _replicas_differ(scene: Scene) -> Outcome | None:
     for result in scene.now.disagreeing:
         copies = [gaps.replicas(seen) if seen else [] for seen in (result.a, result.b)]
@@ -157,7 +92,7 @@ def _replicas_differ(scene: Scene) -> Outcome | None:
             run, seen = (scene.a, result.a) if apart[0] else (scene.b, result.b)
             if scene.first_crossing and not scene.first_crossing.backward:
                 return None  # the forward pass differs already
-            return _found(
+            return other_math(
                 "replicas_differ",
                 f"the ranks of run {run.label} do not hold the same {result.kind}s",
                 next((Origin.at(run, ref) for ref in run.refs(seen)), None),
@@ -185,7 +120,7 @@ def _not_zeroed(scene: Scene) -> Outcome | None:
         )
         if gradients and all(left):
             refs = run.refs(seen for result in gradients for seen in (result.a, result.b)[index])
-            return _found(
+            return other_math(
                 "gradients_not_zeroed",
                 f"run {run.label} adds its gradients to those of the step before",
                 Origin.at(run, min(refs)) if refs else None,
@@ -226,7 +161,9 @@ def _gradient_scale(scene: Scene) -> Outcome | None:
     difference = f"every gradient of b is that of a times {written}" + (
         f"; {detail}" if scene.changes else ""
     )
-    return _found("gradient_scale", "the gradients differ by one constant factor", origin, difference, remedy)
+    return other_math(
+        "gradient_scale", "the gradients differ by one constant factor", origin, difference, remedy
+    )
 
 
 _RANKS = (
@@ -242,7 +179,8 @@ _SCALER = "Call scaler.unscale_(optimizer) before using the gradients, and scale
 
 def _buffers_updated_twice(scene: Scene) -> Outcome | None:
     for result in scene.now.disagreeing:
-        if result.kind is Kind.BUFFER and not scene.alignment.split and not scene.first_crossing:
+        alike = scene.a.ranks == scene.b.ranks and not scene.alignment.split
+        if result.kind is Kind.BUFFER and alike and not scene.first_crossing:
             writes = [
                 list(_writes(run, run.refs(seen)[:1], scene.step))
                 for run, seen in ((scene.a, result.a), (scene.b, result.b))
@@ -252,7 +190,7 @@ def _buffers_updated_twice(scene: Scene) -> Outcome | None:
                 run = scene.sides[index].run
                 if len({run.site(ref).op for ref in writes[index]}) == 1:
                     recomputed = run.site(writes[index][0]).phase is Phase.BACKWARD
-                    return _found(
+                    return other_math(
                         "buffers_updated_twice",
                         f"run {run.label} updates its buffers more often",
                         Origin.at(run, writes[index][0]),

@@ -5,14 +5,19 @@ from dataclasses import replace
 
 from precaudit.diagnose.compare import programs, rounding
 from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.origin import origin_of
 from precaudit.diagnose.compare.outcome import Outcome, undetermined
 from precaudit.diagnose.compare.results import StepResults
 from precaudit.diagnose.compare.runs import Run
 from precaudit.diagnose.compare.voids import same_data
+from precaudit.numerics.formats import FP32, FP64
 from precaudit.records.comparison import Basis, Verdict
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
+
+_SATURATED = 0.25
+"""A real error this large has stopped growing, so it no longer shows how much a run amplifies rounding."""
 
 
 def skipped_update(scene: Scene, steps: list[StepResults]) -> Outcome | None:
@@ -108,6 +113,47 @@ def drifted(scene: Scene, steps: list[StepResults]) -> Outcome | None:
     basis = Basis.STRUCTURE if later else Basis.SHADOWS
     return replace(
         outcome, basis=basis, evidence=(why, *outcome.evidence), skipped=(_beyond(scene),) if later else ()
+    )
+
+
+def rounded_settings(scene: Scene) -> Outcome | None:
+    """Two implementations of an optimizer, of which one keeps a rate in fp32 and the other in Python."""
+    disagreeing = scene.now.disagreeing
+    if not all(
+        result.kind is Kind.PARAMETER and (result.gap.shadow or 0) <= 4 * FP32.eps * result.moved(scene.a)
+        for result in disagreeing
+    ) or all(change.arguments for change in scene.changes):
+        return None
+    origin, difference = origin_of(scene)
+    return undetermined(
+        "the gradients agree, and two differently written updates differ by no more than rounding one of "
+        "their settings to fp32 would cause",
+        "Use one implementation of the optimizer in both runs, or end both traces before the update.",
+        origin,
+        difference,
+    )
+
+
+def ill_conditioned(scene: Scene) -> Outcome | None:
+    """Within one step, chaos or cancellation may have amplified fp64's own rounding beyond the tolerance."""
+    if scene.changes and scene.changes[0].arguments:
+        return None
+    error, disagreeing = scene.nearest_gap()[1], scene.now.disagreeing
+    sizes = (side.run.ops[ref].norm for side in scene.sides for ref in side.suspects if ref in side.run.ops)
+    largest = max(filter(math.isfinite, sizes), default=0.0)
+    if error > _SATURATED and not any(result.gap.real == math.inf for result in disagreeing):
+        said = f"where the shadows part, a real value is already off by {error:.0%}"
+    elif all(r.gap.wide and (r.gap.shadow or 0) <= 64 * FP64.eps * largest for r in disagreeing):
+        said = (
+            f"the gap is within fp64's rounding of the values, up to {largest:.1e}, that it is computed from"
+        )
+    else:
+        return None
+    return undetermined(
+        "the computation amplifies rounding so much that even fp64 may not be enough",
+        "Watch an earlier value instead: after fewer iterations, or before the terms cancel.",
+        origin_of(scene)[0],
+        said,
     )
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare import boundaries, gaps
+from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.outcome import listed
 from precaudit.diagnose.compare.results import StepResults
 from precaudit.diagnose.compare.runs import Run
@@ -31,6 +32,25 @@ def across_parts(a: Run, b: Run, step: StepResults) -> Iterator[str]:
         copies = [gaps.replicas(seen) for seen in run.seen(Kind.GRADIENT, step.step).values()]
         if copies and all(len(c) == run.ranks > 1 and len({v.digest for v in c}) == 1 for c in copies):
             yield f"The gradients have the same bits on all {run.ranks} ranks of run {run.label}."
+
+
+def limits(scene: Scene) -> Iterator[str]:
+    """What a verdict of different mathematics does not say."""
+    now, a, b = scene.now, scene.a, scene.b
+    apart = {result.kind for result in now.disagreeing}
+    if apart == {Kind.OUTPUT} and (now.of_kind(Kind.WATCHED) or now.of_kind(Kind.GRADIENT)):
+        yield (
+            "Only the model's outputs differ, and every other result of that step agrees: the difference may "
+            "lie in elements that nothing uses, such as padded positions."
+        )
+    if apart == {Kind.GRADIENT} and now.of_kind(Kind.PARAMETER):
+        yield "The parameters agree after that step's update, although the gradients do not."
+    alignment = scene.alignment
+    if all(alignment.left) and not alignment.matches and not boundaries.pooled_crossings(a, b, alignment):
+        yield (
+            "The two runs' model calls could not be lined up, so the origin is only the first op in which "
+            "their programs differ, which may be a harmless one."
+        )
 
 
 def warnings(a: Run, b: Run, steps: list[StepResults]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from precaudit.diagnose.compare.results import StepResults
 from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.diagnose.compare.start import Start
 from precaudit.records.graph import Role
-from precaudit.records.ops import OpRecord
+from precaudit.records.ops import OpRecord, Phase
 from precaudit.records.values import Kind, Observation
 
 
@@ -24,6 +24,8 @@ class Side:
     """All that the disagreeing results were computed from, back to values that match."""
     suspects: set[Ref]
     """The same for the first value that does not match."""
+    sliced: bool = False
+    """That value is a slice, which Python may have chosen at any time until an op read it."""
 
     @property
     def steps(self) -> list[Ref]:
@@ -32,7 +34,19 @@ class Side:
 
     def before(self, ref: Ref) -> bool:
         """Whether a node ran before the first value that does not match."""
-        return any(ref[0] < key for key, rank in self.suspects if rank == ref[1])
+        return ref[0] < self._horizons.get(ref[1], 0)
+
+    @cached_property
+    def _horizons(self) -> dict[int, float]:
+        last = {rank: key for key, rank in sorted(self.suspects)}
+        if not self.sliced:
+            return dict(last)
+        return {
+            rank: min(
+                (k for k, node in self.run.traces[rank].nodes.items() if key in node.inputs), default=math.inf
+            )
+            for rank, key in last.items()
+        }
 
     def having(self, role: Role, refs: Iterable[Ref]) -> list[Ref]:
         return sorted(ref for ref in refs if self.run.node(ref).role is role)
@@ -52,9 +66,9 @@ class Scene:
         self.first_crossing: boundaries.Crossing | None = None
         self.sides = self._narrow()
 
-    def pooled_gap(self) -> tuple[float, float]:
-        """The shadows' relative gap and the larger real error, in the first kind of result to disagree."""
-        results = self.now.of_kind(self.now.disagreeing[0].kind)
+    def pooled_gap(self, kind: Kind | None = None) -> tuple[float, float]:
+        """The shadows' relative gap and the larger real error, by default in the first kind to disagree."""
+        results = self.now.of_kind(kind or self.now.disagreeing[0].kind)
         size = math.hypot(*(result.gap.size for result in results)) or 1.0
         gap = math.hypot(*(result.gap.shadow or 0 for result in results))
         return gap / size, math.hypot(*(max(result.gap.errors) for result in results)) / size
@@ -114,23 +128,30 @@ class Scene:
             cones.append(run.ancestors(run.refs(seen for pair in differing for seen in pair[i]), matched[i]))
         self.matched = matched
         # A boundary that differs but feeds no disagreeing result, or whose difference heals, is no origin.
+        pooled = boundaries.pooled_crossings(self.a, self.b, self.alignment)
         crossed = [
             c
-            for c in self.crossings
+            for c in (*self.crossings, *pooled)
             if not c.agrees(self.scale)
             and cones[0].intersection(self.a.refs(c.a))
             and cones[1].intersection(self.b.refs(c.b))
         ]
+        if self.alignment.regrouped and crossed:
+            # A buffer that counts calls differs for the division of the batch alone.
+            differing = [(r.a, r.b) for r in self.now.disagreeing if r.kind is not Kind.BUFFER]
         candidates = [*((c.a, c.b) for c in crossed), *differing]
         first = min(
             candidates,
             key=lambda pair: (not pair[1], min(self.b.refs(pair[1]) or self.a.refs(pair[0]), default=(0, 0))),
         )
         self.first_crossing = next((c for c in crossed if c.a is first[0]), None)
-        ours, theirs = (
-            Side(run, cones[i], run.ancestors(run.refs(first[i]), matched[i])) for i, run in enumerate(runs)
-        )
-        return ours, theirs
+        sides = []
+        for i, run in enumerate(runs):
+            alike = (seen for c in pooled if c.agrees() for seen in (c.a, c.b)[i] if _covers(run, seen))
+            stop = matched[i].union(run.refs(alike))
+            sliced = not all(_covers(run, seen) for seen in first[i])
+            sides.append(Side(run, cones[i], run.ancestors(run.refs(first[i]), stop), sliced))
+        return sides[0], sides[1]
 
     @cached_property
     def unconfirmed(self) -> tuple[set[Ref], set[Ref]]:
@@ -149,13 +170,15 @@ class Scene:
         """How the suspects' programs differ, apart from what dividing the batch accounts for."""
         counted = self.alignment.counts[0] == self.alignment.counts[1] and self.a.ranks == self.b.ranks
         for ours, theirs in (self.unconfirmed, (side.suspects for side in self.sides)):
+            if not counted:
+                ours, theirs = _without_means(self.a, ours), _without_means(self.b, theirs)
             found = programs.changes(self.a, ours, self.b, theirs, counted=counted)
-            found = [change for change in found if not self._expected(change)]
+            found = [change for change in found if not self.expected(change)]
             if found:
                 return found
         return []
 
-    def _expected(self, change: Change) -> bool:
+    def expected(self, change: Change) -> bool:
         """Whether the change is the division by the number of parts, or the adding up of their gradients."""
         parts = {
             n
@@ -176,6 +199,21 @@ class Scene:
                 if not (averaging or gathering or node.role is Role.MOVE):
                     return False
         return True
+
+
+def _without_means(run: Run, refs: set[Ref]) -> set[Ref]:
+    """A mean's backward divides by its count, which is a size, and changes when the batch is divided."""
+    means = {
+        (node.site.file, node.site.line, node.divisor)
+        for _, node in run.nodes()
+        if programs.op_name(node) == "mean"
+    }
+    return {
+        ref
+        for ref in refs
+        if ((node := run.node(ref)).site.op, node.site.phase) != ("aten.div", Phase.BACKWARD)
+        or (node.site.file, node.site.line, dict(node.arguments).get("other")) not in means
+    }
 
 
 def _covers(run: Run, seen: Observation) -> bool:

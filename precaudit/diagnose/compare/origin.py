@@ -1,11 +1,14 @@
 """Choosing among the suspects the one op to point at."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
 
 from precaudit.diagnose.compare import programs
 from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.outcome import Origin, listed
+from precaudit.diagnose.compare.runs import Ref
+from precaudit.records.ops import Phase
 
 
 def origin_of(scene: Scene, prefer: Callable[[str], bool] = lambda op: False) -> tuple[Origin | None, str]:
@@ -36,12 +39,30 @@ def origin_of(scene: Scene, prefer: Callable[[str], bool] = lambda op: False) ->
         steps = [ref for ref in steps if ref in scene.unconfirmed[index]] or steps
         steps = (
             [ref for ref in steps if prefer(side.run.site(ref).op)]
+            or _across_rows(scene, index, steps)
             or [ref for ref in steps if side.run.inputs(ref)]
             or steps
         )
         if steps:
             return Origin.at(side.run, steps[0]), _same_program(scene)
     return None, _same_program(scene)
+
+
+def _across_rows(scene: Scene, index: int, steps: list[Ref]) -> list[Ref]:
+    """The ops of the loss whose results for the parts do not add up to the size of that for the whole."""
+    if not scene.alignment.split or not scene.top or scene.first_crossing is not scene.top:
+        return []
+    sizes: list[Counter[Hashable]] = [Counter(), Counter()]
+    for found, side in zip(sizes, scene.sides, strict=True):
+        for _, node in side.run.nodes():
+            found[node.site.place, node.site.step] += math.prod(node.shape)
+    sites = {ref: scene.sides[index].run.site(ref) for ref in steps}
+    return [
+        ref
+        for ref, site in sites.items()
+        if site.phase is Phase.FORWARD
+        and 0 < sizes[1 - index][site.place, site.step] != sizes[index][site.place, site.step]
+    ]
 
 
 def _same_program(scene: Scene) -> str:

@@ -40,6 +40,10 @@ def undetermined(
     return Outcome(Verdict.UNDETERMINED, reason, origin, difference, remedy, basis=Basis.NONE)
 
 
+def other_math(cause: str, reason: str, origin: Origin | None, difference: str, remedy: str) -> Outcome:
+    return Outcome(Verdict.DIFFERENT_MATH, reason, origin, difference, remedy, cause)
+
+
 def listed(items: Sequence[object], most: int = 4) -> str:
     """`1, 2 and 3`."""
     words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:most]]

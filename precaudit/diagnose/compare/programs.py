@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64
 from precaudit.records.graph import Argument, Node, Role
+from precaudit.records.ops import Phase
 
 Signature = tuple[str, tuple[tuple[str, Argument], ...]]
 
 _COPIES = ("_to_copy", "clone", "copy", "lift_fresh_copy")
 _NO_OP = (Role.STATE, Role.SOURCE, Role.ESCAPE)
 _LOWEST = {-fmt.max for fmt in (FP16, BF16, FP32, FP64)} | {-math.inf}
+_PLAIN_SUM = "add", (("alpha", 1),)
 _SIZED = ("arange", "ones_like", "zeros_like", "zeros", "new_zeros", "ones", "new_ones", "zero")
 
 
@@ -77,7 +79,10 @@ def changes(a: Run, ours: Iterable[Ref], b: Run, theirs: Iterable[Ref], *, count
             found.append(Change(twins[0], ref, differing))
             only_a.remove(twins[0])
             only_b.remove(ref)
-    return [*found, *(Change(None, ref) for ref in only_b), *(Change(ref, None) for ref in only_a)]
+    alone = [(not b.inputs(ref), Change(None, ref)) for ref in only_b]
+    alone += [(not a.inputs(ref), Change(ref, None)) for ref in only_a]
+    # An op that reads nothing, such as `zeros`, only prepares for the one that matters.
+    return [*found, *(change for _, change in sorted(alone, key=lambda item: item[0]))]
 
 
 def _without_twin(run: Run, refs: list[Ref], other: Run, others: list[Ref], counted: bool) -> list[Ref]:
@@ -105,13 +110,17 @@ def shapes_of(run: Run, names: dict[Ref, str]) -> dict[Ref, int]:
     """For each node, a hash of the expression that computed it. The nodes in `names` are its named leaves."""
     found: dict[Ref, int] = {}
     for ref, node in run.nodes():
-        inputs = tuple(dict.fromkeys(found[earlier] for earlier in run.inputs(ref)))
+        terms = [found[earlier] for earlier in run.inputs(ref)]
+        inputs = tuple(dict.fromkeys(terms))
         if ref in names:
             found[ref] = hash(names[ref])
         elif is_copy(node) and len(inputs) == 1:
             found[ref] = inputs[0]
         elif node.role in _NO_OP:
-            found[ref] = 0
+            found[ref] = hash(())
+        elif node.site.phase is Phase.BACKWARD and signature(node) == _PLAIN_SUM and terms:
+            # A cast changes the order in which autograd adds up a tensor's gradients.
+            found[ref] = terms[0] + sum(terms[1:] or terms)
         else:
             found[ref] = hash((signature(node), node.output, inputs))
     return found

@@ -5,8 +5,9 @@ from dataclasses import replace
 from precaudit.diagnose.compare import programs
 from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.outcome import Origin, Outcome
+from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.records.comparison import Verdict
-from precaudit.records.graph import Role
+from precaudit.records.graph import Node, Role
 
 
 def different_draws(scene: Scene) -> Outcome | None:
@@ -24,7 +25,7 @@ def different_draws(scene: Scene) -> Outcome | None:
         for ref, node in sorted(used[index], key=lambda item: item[0]):
             if node.digest in digests[1 - index]:
                 continue
-            if programs.signature(node) not in {programs.signature(other) for _, other in draws[1 - index]}:
+            if not _could_be_the_same(node, [other for _, other in draws[1 - index]], digests[index]):
                 continue  # the other run draws from another distribution, or not at all: that is mathematics
             origin = Origin.at(side.run, ref)
             outcome = Outcome(
@@ -39,8 +40,12 @@ def different_draws(scene: Scene) -> Outcome | None:
                 "draws "
                 "other numbers even then, so switch dropout off.",
             )
-            if any(earlier in side.run.derived for earlier in side.run.inputs(ref)) and _is_sampling(
-                node.site.op
+            other = scene.sides[1 - index].run
+            known = [_odds(other, theirs) for theirs, _ in draws[1 - index]]
+            if (
+                _is_sampling(node.site.op)
+                and any(earlier in side.run.derived for earlier in side.run.inputs(ref))
+                and _odds(side.run, ref) not in filter(None, known)
             ):
                 reason = "the draws differ, and rounding in their probabilities could have caused it"
                 return replace(
@@ -51,6 +56,19 @@ def different_draws(scene: Scene) -> Outcome | None:
                 )
             return outcome
     return None
+
+
+def _could_be_the_same(node: Node, others: list[Node], ours: set[int | None]) -> bool:
+    """Whether the other run draws from this distribution, perhaps by another op, as dropout does on CUDA."""
+    same_op = [other for other in others if programs.op_name(other) == programs.op_name(node)]
+    if same_op:
+        return programs.signature(node) in map(programs.signature, same_op)
+    return any(other.digest not in ours for other in others)
+
+
+def _odds(run: Run, ref: Ref) -> list[float]:
+    """A mark of the real probabilities that a draw was made from."""
+    return [run.ops[earlier].mark.real for earlier in run.inputs(ref) if earlier in run.ops]
 
 
 def _is_sampling(op: str) -> bool:

@@ -36,6 +36,12 @@ class Result:
         sides = zip((self.a, self.b), self.vectors, strict=True)
         return any(seen and vector.nonfinite[1] >= seen[0].value.numel > 0 for seen, vector in sides)
 
+    def moved(self, a: Run) -> float:
+        """How far this step's update took a parameter in run a."""
+        before = a.state(Kind.PARAMETER, self.name, self.step - 1)
+        old, new = gaps.replicas(before)[0].shadow if before else None, self.vectors[0].shadow
+        return gaps.norm(new - old) if old is not None and new is not None and old.shape == new.shape else 0.0
+
     def record(self) -> ValueGap:
         gap = self.gap
         shadowed = gap.shadow is not None

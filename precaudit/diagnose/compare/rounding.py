@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from precaudit.diagnose import accuracy
-from precaudit.diagnose.compare import boundaries, gaps, programs
+from precaudit.diagnose.compare import boundaries, programs, scalars
 from precaudit.diagnose.compare.locate import MarkIndex, measured_norm
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
 from precaudit.diagnose.compare.results import Result, StepResults
@@ -27,8 +27,8 @@ class Rounding:
         self.a, self.b, self.steps = a, b, steps
         results = [result for step in steps for result in step.results]
         self.cones = (
-            a.ancestors(a.refs(seen for result in results for seen in result.a)),
-            b.ancestors(b.refs(seen for result in results for seen in result.b)),
+            scalars.behind(a, a.refs(seen for result in results for seen in result.a)),
+            scalars.behind(b, b.refs(seen for result in results for seen in result.b)),
         )
         self.ops = [
             [run.ops[ref] for ref in sorted(cone) if ref in run.ops and run.node(ref).role is not Role.MOVE]
@@ -218,8 +218,7 @@ class Rounding:
         """An update whose gap is far larger, for its size, than that of the gradients."""
         gradients, parameters = step.of_kind(Kind.GRADIENT), step.of_kind(Kind.PARAMETER)
         gradient_gap = _pooled(gradients)
-        moves = [(result, self._moved(result)) for result in parameters]
-        update = math.hypot(*(moved for _, moved in moves))
+        update = math.hypot(*(result.moved(self.a) for result in parameters))
         if not gradient_gap or not update or not math.isfinite(gradient_gap):
             return
         worst = max(parameters, key=lambda result: result.gap.real or 0)
@@ -238,11 +237,6 @@ class Rounding:
                         "size turns the noise around a true zero into a full step."
                     ),
                 )
-
-    def _moved(self, result: Result) -> float:
-        before = self.a.state(Kind.PARAMETER, result.name, result.step - 1)
-        old, new = gaps.replicas(before)[0].shadow if before else None, result.vectors[0].shadow
-        return gaps.norm(new - old) if old is not None and new is not None and old.shape == new.shape else 0.0
 
 
 def update_op(run: Run, refs: list[Ref]) -> Ref | None:

@@ -95,6 +95,10 @@ class Run:
                     todo.append(earlier)
         return found
 
+    def integer_ancestors(self, ref: Ref) -> set[Ref]:
+        """`ref` and what it was computed from, back to but without floating-point results."""
+        return self.ancestors([ref], self.ops)
+
     @cached_property
     def derived(self) -> set[Ref]:
         """The nodes that depend on a parameter or buffer."""

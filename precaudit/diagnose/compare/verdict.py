@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from precaudit.diagnose.compare import boundaries, causes, drift, escapes, evidence, inputs, voids
+from precaudit.diagnose.compare import boundaries, causes, choices, drift, escapes, evidence, inputs, voids
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.mismatch import Mismatch
 from precaudit.diagnose.compare.origin import origin_of
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, undetermined
 from precaudit.diagnose.compare.randomness import different_draws
@@ -63,6 +64,8 @@ def compare_runs(a: Run, b: Run) -> ComparisonRecord:
     else:
         scene = Scene(a, b, start, steps[: failing + 1])
         outcome = _explain(scene, steps)
+        if outcome.verdict is Verdict.DIFFERENT_MATH:
+            outcome = replace(outcome, evidence=(*outcome.evidence, *evidence.limits(scene)))
     if outcome.verdict in EQUIVALENT:
         outcome = _unfinished(a, b) or outcome
     if outcome.verdict in (Verdict.REDUCTION_ORDER, Verdict.REDUCED_PRECISION):
@@ -109,7 +112,7 @@ def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
     mismatches = inputs.mismatches(scene)
     by_relation = {mismatch.relation: mismatch for mismatch in reversed(mismatches)}
     if different := by_relation.get(Relation.DIFFERENT):
-        return _made_inside(scene, different) or different.different()
+        return _made_inside(scene, steps, different) or different.different()
     if random := different_draws(scene):
         return random
     if near := by_relation.get(Relation.NEAR) or by_relation.get(Relation.REARRANGED):
@@ -130,11 +133,22 @@ def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
         return cause
     if unclear := by_relation.get(None):
         return cause or unclear.unclear()
-    void = escapes.escaped_scalar(scene, steps) or voids.rounded_constant(scene)
-    return void or cause or escapes.flipped_escape(scene) or _other_mathematics(scene)
+    void = (
+        escapes.escaped_scalar(scene, steps)
+        or voids.rounded_constant(scene)
+        or voids.rounded_scalar(scene)
+        or drift.rounded_settings(scene)
+    )
+    return (
+        void
+        or cause
+        or choices.flipped_escape(scene, steps)
+        or drift.ill_conditioned(scene)
+        or _other_mathematics(scene)
+    )
 
 
-def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
+def _made_inside(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> Outcome | None:
     """An input that differs may have been drawn by the run, or computed in Python from its results."""
     run = mismatch.side.run
     refs = run.refs([mismatch.seen])
@@ -151,7 +165,7 @@ def _made_inside(scene: Scene, mismatch: inputs.Mismatch) -> Outcome | None:
         if node.role is Role.ESCAPE and made and ref[1] == made[1] and ref < made
     ]
     if "float" not in mismatch.seen.value.dtype:
-        return escapes.flipped_escape(scene) if left else None
+        return choices.flipped_escape(scene, steps) if left else None
     error = max((run.error(source) for ref, node in left for source in run.inputs(ref)), default=0.0)
     if 0 < mismatch.gap <= 100 * error:
         reason = (

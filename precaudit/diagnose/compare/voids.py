@@ -3,16 +3,18 @@
 A rounding verdict then needs the same program in both runs. Without it the verdict is `undetermined`.
 """
 
-import math
+from collections import defaultdict
 from dataclasses import replace
 
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.compare import programs, rounding
-from precaudit.diagnose.compare.inputs import Mismatch
 from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.mismatch import Mismatch
+from precaudit.diagnose.compare.origin import origin_of
 from precaudit.diagnose.compare.outcome import Origin, Outcome, undetermined
 from precaudit.diagnose.compare.results import StepResults
 from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.diagnose.compare.scalars import is_computed, is_rounding
 from precaudit.numerics.formats import BF16, FP32, find_format
 from precaudit.records.comparison import Basis, Verdict
 from precaudit.records.graph import Role
@@ -40,6 +42,8 @@ def same_program(scene: Scene, steps: list[StepResults]) -> bool:
         shapes.append(programs.shapes_of(run, names))
     if any(run.summarised(step.step) for run in (scene.a, scene.b) for step in steps):
         return False
+    if any(scene.a.steps[step.step].views != scene.b.steps[step.step].views for step in steps):
+        return False
     return all(
         [shapes[0][ref] for ref in scene.a.refs(result.a)]
         == [shapes[1][ref] for ref in scene.b.refs(result.b)]
@@ -49,11 +53,23 @@ def same_program(scene: Scene, steps: list[StepResults]) -> bool:
 
 
 def same_data(scene: Scene, steps: list[StepResults]) -> bool:
-    """Whether the later steps feed both models the same rows, and draw the same numbers."""
+    """Whether the later steps feed both models the same rows and labels, and draw the same numbers."""
+    ours, theirs = (_read_later(run, scene.step) for run in (scene.a, scene.b))
+    if any(ours[kind] != theirs[kind] for kind in ours.keys() & theirs.keys()):
+        return False
     draws = [{node.digest for _, node in run.nodes() if node.role is Role.DRAW} for run in (scene.a, scene.b)]
     return draws[0] == draws[1] and not any(
         part.data for step in steps for parts in step.alignment.left for part in parts
     )
+
+
+def _read_later(run: Run, step: int) -> dict[tuple, set[int | None]]:
+    """The elements of the storages that are first read after a step, by shape and format."""
+    found = defaultdict(set)
+    for seen in run.seen(Kind.SOURCE).get("", []):
+        if seen.site.step > step:
+            found[seen.value.shape, seen.value.fits or seen.value.dtype].add(seen.value.bag)
+    return found
 
 
 def rounded_inputs(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> Outcome:
@@ -66,18 +82,23 @@ def rounded_inputs(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -
         "For a verdict from the shadows, round the wider run's values first, as in "
         f"model.to(torch.{narrow.dtype}).float()."
     )
-    gap, error = scene.pooled_gap()
     ran = min(
         (accuracy.narrowest(op).precision for run in (scene.a, scene.b) for op in run.ops.values()),
         default=24,
     )
-    expected = max(narrow.eps, error * 2.0 ** max(0, ran - narrow.precision))
-    if not same_program(scene, steps) or not same_data(scene, steps):
+    coarser = 2.0 ** max(0, ran - narrow.precision)
+    pooled = map(scene.pooled_gap, {result.kind for result in scene.now.disagreeing})
+    if not same_data(scene, steps):
+        reason = (
+            f"{mismatch.what} are rounded in one run, which voids the shadows, and the data or the random "
+            "draws cannot be shown to be the same"
+        )
+    elif not same_program(scene, steps):
         reason = (
             f"{mismatch.what} are rounded in one run, which voids the shadows, and the runs execute "
-            "different ops"
+            "different ops or slices"
         )
-    elif gap > PLAUSIBLE * expected:
+    elif any(gap > PLAUSIBLE * max(narrow.eps, error * coarser) for gap, error in pooled):
         reason = (
             f"{mismatch.what} are rounded in one run, but the results differ by more than that usually causes"
         )
@@ -115,7 +136,7 @@ def forced_flip(scene: Scene, steps: list[StepResults]) -> Outcome | None:
                     )
                 reason = (
                     "rounding changed a choice that sets a shape, which voids the shadows, and the runs "
-                    "execute different ops"
+                    "execute different ops or slices"
                 )
                 remedy = "Make that choice in fp32 in both runs, or compare the two programs in fp32."
                 return replace(
@@ -126,8 +147,7 @@ def forced_flip(scene: Scene, steps: list[StepResults]) -> Outcome | None:
 
 def first_flip(run: Run, ref: Ref) -> Ref:
     """The decision on floating-point values that an integer result goes back to."""
-    floats = {earlier for earlier in run.ancestors([ref]) if earlier in run.ops}
-    return min((r for r in run.ancestors([ref], floats) if run.node(r).flips), default=ref)
+    return min((r for r in run.integer_ancestors(ref) if run.node(r).flips), default=ref)
 
 
 def unaudited(scene: Scene) -> Outcome | None:
@@ -145,11 +165,6 @@ def unaudited(scene: Scene) -> Outcome | None:
                 next(reasons, None),
             )
     return None
-
-
-def is_computed(x: object) -> bool:
-    """Whether a float has too many digits to have been typed."""
-    return isinstance(x, float) and math.isfinite(x) and float(f"{x:.6g}") != x
 
 
 def rounded_constant(scene: Scene) -> Outcome | None:
@@ -192,3 +207,18 @@ def rounded_constant(scene: Scene) -> Outcome | None:
                     f"a {fmt.name} tensor of shape {run.node(ref).shape} that the other run does not have",
                 )
     return None
+
+
+def rounded_scalar(scene: Scene) -> Outcome | None:
+    """A setting that one run gives as a Python number, and the other reads from a tensor."""
+    pairs = [(x, y) for change in scene.changes for _, x, y in change.arguments]
+    if not pairs or not all(is_rounding(*pair) for pair in pairs):
+        return None
+    if scene.nearest_gap()[0] > PLAUSIBLE * max(abs(x / y - 1) for x, y in pairs):  # type: ignore[operator]
+        return None
+    return undetermined(
+        "a number in one run is the other's, rounded where the shadow could not see, and the gap is small "
+        "enough to come from that",
+        "Give that number in the same way in both runs: as a Python float, or in an fp64 tensor.",
+        *origin_of(scene),
+    )

@@ -1,0 +1,86 @@
+"""Where rounding changed a choice that reached Python, which may have branched, indexed or split on it."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from precaudit.diagnose.compare import programs, rounding
+from precaudit.diagnose.compare.locate import Scene
+from precaudit.diagnose.compare.outcome import Origin, Outcome, undetermined
+from precaudit.diagnose.compare.results import StepResults
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.diagnose.compare.voids import by_structure, first_flip, same_data, same_program
+from precaudit.records.graph import Role
+
+_COUNTS = ("sum", "count_nonzero")
+
+
+def flipped_escape(scene: Scene, steps: list[StepResults]) -> Outcome | None:
+    left = [_choices(scene, index) for index in (0, 1)]
+    reals = [
+        [(pair := side.run.node(ref).escaped) and pair[0] for ref in refs]
+        for side, refs in zip(scene.sides, left, strict=True)
+    ]
+    if reals[0] == reals[1] and None not in reals[0]:
+        return None
+    for side, refs in zip(scene.sides, left, strict=True):
+        run = side.run
+        for ref in refs:
+            if not _flipped(run, ref):
+                continue
+            decision = first_flip(run, ref)
+            said = rounding.flip_sentence(run, decision)
+            if _resized(scene) and same_program(scene, steps) and same_data(scene, steps):
+                return by_structure(scene, steps, f"{said} They set a shape.", amplifier=run.site(decision))
+            if not _is_logged_count(scene, run, ref):
+                outcome = undetermined(
+                    "rounding changed a choice that then reached Python, and the runs part after it",
+                    "Keep the choice in tensors (torch.where, indexing by a tensor), or compare the two "
+                    "programs in fp32.",
+                    Origin.at(run, ref),
+                    said,
+                )
+                return replace(outcome, amplifier=run.site(decision))
+    return None
+
+
+def _choices(scene: Scene, index: int) -> list[Ref]:
+    """The integers and booleans that left for Python before the runs parted."""
+    side, crossing = scene.sides[index], scene.first_crossing
+    timed = side.run.ranks == 1 and not side.sliced
+    parted = crossing.first_apart(index, scene.scale) if crossing and timed else None
+    return [
+        ref
+        for ref, node in side.run.nodes()
+        if node.role is Role.ESCAPE
+        and "float" not in node.dtype
+        and side.before(ref)
+        and (parted is None or ref[0] < parted)
+    ]
+
+
+def _flipped(run: Run, ref: Ref) -> bool:
+    """Whether the shadow chose otherwise, or was made to follow the real choice, as by `bincount`."""
+    return bool(run.node(ref).flips) or any(run.node(r).forced for r in run.integer_ancestors(ref))
+
+
+def _resized(scene: Scene) -> bool:
+    """Whether the runs compute tensors of other shapes."""
+    ours, theirs = (
+        Counter(node.shape for ref in side.cone if (node := side.run.node(ref)).role is Role.COMPUTE)
+        for side in scene.sides
+    )
+    return ours != theirs
+
+
+def _is_logged_count(scene: Scene, run: Run, ref: Ref) -> bool:
+    """An accuracy, say: a count that comes back neither as a scalar nor as a size."""
+    escaped = run.node(ref).escaped
+    if not escaped or not any(programs.op_name(run.node(r)) in _COUNTS for r in run.inputs(ref)):
+        return False
+    scalars = (x for change in scene.changes for _, *pair in change.arguments for x in pair)
+    numbers = [y for x in scalars if isinstance(x, (int, float)) and x for y in (x, 1 / x)]
+    if not scene.changes:
+        later = (node for at, node in run.nodes() if at > ref)
+        numbers += [node.shape[0] for node in later if node.shape]
+    return not any(math.isclose(escaped[0], y) for y in numbers)

@@ -1,0 +1,50 @@
+"""An input that is not the same in both runs."""
+
+import math
+from dataclasses import dataclass
+
+from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare.gaps import Relation
+from precaudit.diagnose.compare.locate import Side
+from precaudit.diagnose.compare.outcome import Origin, Outcome, undetermined
+from precaudit.records.comparison import Verdict
+from precaudit.records.values import Observation
+
+SAME_DATA = "Give both runs the same data, then compare again."
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """An input that the disagreeing results depend on, and that is not the same in both runs."""
+
+    relation: Relation | None
+    """None if the two runs' inputs cannot be lined up."""
+    side: Side
+    seen: Observation
+    what: str
+    detail: str
+    remedy: str = SAME_DATA
+    gap: float = math.inf
+    """Relative, where the two inputs line up."""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.side.run.label, self.seen.site)
+
+    def different(self) -> Outcome:
+        return Outcome(Verdict.DIFFERENT_INPUTS, f"{self.what} differ", self.origin, self.detail, self.remedy)
+
+    def unclear(self) -> Outcome:
+        reason = f"the results differ, and {self.what} cannot be shown to be the same"
+        return undetermined(reason, self.remedy, self.origin, self.detail)
+
+
+def touches(refs: set, side: Side, observations: list[Observation]) -> bool:
+    return not refs.isdisjoint(side.run.refs(observations))
+
+
+def gap_of(x: Observation, y: Observation) -> float:
+    if not gaps.comparable(x.value, y.value):
+        return math.inf
+    gap = gaps.between(gaps.Vector.of(x.value), gaps.Vector.of(y.value))
+    return gap.relative(gap.shadow or 0.0)

@@ -1,0 +1,130 @@
+"""Whether a disagreement comes from tensors that are neither a model's state nor its arguments."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare.gaps import Relation
+from precaudit.diagnose.compare.locate import Scene, Side
+from precaudit.diagnose.compare.mismatch import Mismatch, gap_of, touches
+from precaudit.records.ops import Phase
+from precaudit.records.values import Kind, Observation
+
+
+def differing_sources(scene: Scene, unordered: bool) -> Iterator[Mismatch]:
+    """Labels and the like, by whole storages. If the rows are `unordered`, they may have been shuffled."""
+    sides, shuffled = scene.sides, any(m.shuffled for step in scene.steps for m in step.alignment.matches)
+    everything = [side.run.seen(Kind.SOURCE).get("", []) for side in sides]
+    known = [
+        {_content(seen) for seen in (*found, *(s[0] for s in side.run.seen(Kind.START).values()))}
+        for side, found in zip(sides, everything, strict=True)
+    ]
+    lone = [
+        list({_content(s): s for s in everything[i] if _content(s) not in known[1 - i]}.values())
+        for i in (0, 1)
+    ]
+    relevant = [[seen for seen in lone[i] if touches(sides[i].cone, sides[i], [seen])] for i in (0, 1)]
+    arguments = {
+        seen.node for step in scene.steps for part in step.alignment.left[1] for seen in part.arguments
+    }
+    for seen in list(relevant[1]):
+        for other in lone[0]:
+            relation = gaps.relation([other], [seen]) if gaps.comparable(other.value, seen.value) else None
+            if relation in (Relation.SAME, Relation.ROUNDED, Relation.NEAR):
+                for found, gone in zip((*lone, *relevant), (other, seen) * 2, strict=True):
+                    found[:] = [s for s in found if s is not gone]
+                if relation is not Relation.SAME:
+                    yield Mismatch(
+                        relation, sides[1], seen, "the data", f"{_described(seen)} is rounded in one run"
+                    )
+                break
+    if shuffled or unordered or _shapes(lone[0]) != _shapes(lone[1]):
+        for kind in _same_bags(lone) | _same_bags(relevant):
+            relevant = [[seen for seen in found if _kind(seen) != kind] for found in relevant]
+    relevant[1] = [seen for seen in relevant[1] if seen.node not in arguments]
+    for kind in dict.fromkeys(map(_kind, relevant[1])):
+        ours, theirs = ([seen for seen in found if _kind(seen) == kind] for found in relevant)
+        if ours:
+            same_size = len({sum(seen.value.numel for seen in found) for found in (ours, theirs)}) == 1
+            if same_size or touches(sides[1].suspects, sides[1], theirs):
+                detail = f"{_described(theirs[0])}, first read here, holds other values than the one in a"
+                relation = Relation.DIFFERENT if same_size else None
+                yield Mismatch(
+                    relation, sides[1], theirs[0], "the data", detail, gap=gap_of(ours[0], theirs[0])
+                )
+    yield from _left_in_place(scene, everything, known[0])
+
+
+def left_over(scene: Scene) -> Iterator[Mismatch]:
+    """Gradients or optimizer state from before the trace, which only one run goes on adding to."""
+    for phase, what, remedy in (
+        (Phase.BACKWARD, "gradients", "Call zero_grad() before the backward pass."),
+        (Phase.OPTIMIZER, "optimizer states", "Save and load optimizer.state_dict() along with the model's."),
+    ):
+        found = [_continued(side, phase) for side in scene.sides]
+        if bool(found[0]) != bool(found[1]):
+            side = scene.sides[bool(found[1])]
+            detail = f"only run {side.run.label} starts with {what} from before the trace"
+            seen = (found[0] or found[1])[0]
+            yield Mismatch(Relation.DIFFERENT, side, seen, f"the starting {what}", detail, remedy)
+
+
+def _continued(side: Side, phase: Phase) -> list[Observation]:
+    """The sources that are first read in a phase, to be updated in place. Zeros are as good as none."""
+    run = side.run
+    targets = {
+        earlier
+        for ref in side.cone
+        if run.site(ref).phase is phase
+        and run.site(ref).op.endswith("_" if phase is Phase.OPTIMIZER else "aten.add_")
+        for earlier in run.inputs(ref)[: None if "_fused" in run.site(ref).op else 1]
+    }
+    return [
+        seen
+        for seen in run.seen(Kind.SOURCE).get("", [])
+        if seen.site.phase is phase
+        and seen.value.bag
+        and seen.value.numel > 1
+        and touches(targets, side, [seen])
+    ]
+
+
+def _left_in_place(scene: Scene, everything: list[list[Observation]], known: set) -> Iterator[Mismatch]:
+    """The rows were shuffled before the trace, but their labels were not."""
+    side = scene.sides[1]
+    for match in scene.alignment.matches:
+        if match.shuffled and len(match.a) == len(match.b) == 1 and match.b[0].data:
+            rows = [seen for seen in everything[1] if seen.node == match.b[0].data[0].node]
+            for seen in everything[1] if rows and _content(rows[0]) not in known else ():
+                if (
+                    seen.value.shape[:1] == (match.b[0].rows,)
+                    and _content(seen) in known
+                    and touches(side.suspects, side, [seen])
+                ):
+                    detail = f"the model's rows are in another order, but {_described(seen)} is not"
+                    yield Mismatch(Relation.DIFFERENT, side, seen, "the data", detail)
+
+
+def _content(seen: Observation) -> tuple[int | None, str]:
+    return seen.value.digest, seen.value.dtype
+
+
+def _kind(seen: Observation) -> bool:
+    return "float" in seen.value.dtype or "complex" in seen.value.dtype
+
+
+def _shapes(found: list[Observation]) -> list[tuple[int, ...]]:
+    return sorted(seen.value.shape for seen in found)
+
+
+def _same_bags(sides: list[list[Observation]]) -> set[bool]:
+    """The kinds of storage, float or not, of which both runs hold the same elements in other pieces."""
+    sums: list[dict[bool, int]] = [defaultdict(int), defaultdict(int)]
+    for total, found in zip(sums, sides, strict=True):
+        for seen in found:
+            total[_kind(seen)] += seen.value.bag or 0
+    return {kind for kind in sums[0].keys() & sums[1].keys() if (sums[0][kind] - sums[1][kind]) % 2**64 == 0}
+
+
+def _described(seen: Observation) -> str:
+    return f"a {seen.value.dtype} tensor of shape {seen.value.shape}"

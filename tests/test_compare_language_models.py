@@ -1,0 +1,60 @@
+"""Comparisons of a tiny model from transformers."""
+
+import pytest
+import torch
+from compare_kit import BF16
+from kit import traced_call
+
+import precaudit
+from precaudit import compare
+
+transformers = pytest.importorskip("transformers")
+
+TOKENS = torch.randint(3, 64, (4, 10), generator=torch.Generator().manual_seed(0))
+
+
+def llama(attention="sdpa"):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def trained(model):
+    with precaudit.trace(model, quiet=True) as run:
+        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+    return run
+
+
+def test_a_cast_model_adds_up_its_gradients_in_another_order():
+    diff = compare(trained(llama()), trained(llama().to(BF16)))
+    assert (diff.verdict, diff.basis) == ("reduced_precision", "structure")
+
+
+@torch.no_grad()
+def test_a_bug_in_cached_decoding_is_found_at_its_module():
+    def decoded(model):
+        cache = transformers.DynamicCache()
+        pieces = TOKENS.split([7, 1, 1, 1], 1)
+        return traced_call(
+            lambda: torch.cat([model(t, past_key_values=cache).logits for t in pieces], 1), model
+        )
+
+    model, wrong = llama(), llama()
+    wrong.model.layers[1].mlp.act_fn = torch.nn.GELU()
+    once = traced_call(lambda: model(TOKENS).logits, model)
+    assert compare(once, decoded(model)).verdict in ("identical", "reduction_order")
+    diff = compare(once, decoded(wrong))
+    assert (diff.verdict, diff.origin.module) == ("different_math", "model.layers.1.mlp.act_fn")
+
+
+@torch.no_grad()
+def test_outputs_that_differ_only_at_padded_positions():
+    mask = (torch.arange(10) >= 3).long().expand(4, 10)
+    runs = [
+        traced_call(lambda m=m: m(TOKENS, attention_mask=mask, use_cache=False).logits[:, 3:], m)
+        for m in (llama("eager"), llama())
+    ]
+    diff = compare(*runs)
+    assert diff.verdict == "different_math" and "padded positions" in " ".join(diff.evidence)
