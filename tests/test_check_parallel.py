@@ -63,6 +63,21 @@ def test_a_healthy_model_is_left_alone(strategy, mode, device):
     assert torch.equal(rng, torch.get_rng_state())
 
 
+def test_plain_against_synchronised_batchnorm_on_the_same_ranks():
+    def run(convert):
+        shard = [t.chunk(2)[dist.get_rank()] for t in data()]
+        return traced_fit(nn.parallel.DistributedDataParallel(convert(net(norm=True))), shard)
+
+    with ranks.started(2, "gloo", 120) as group:
+        runs = [group.run(partial(run, convert)) for convert in (lambda m: m, convert_sync_batchnorm)]
+    assert {precaudit.compare(*pair).cause for pair in (runs, runs[::-1])} == {"per_shard_batch_statistics"}
+
+
+def test_the_origin_in_a_lambda_keeps_its_file():
+    diff = check_parallel(net(), data(padded=3), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+    assert (diff.cause, diff.origin_run, diff.origin.file) == ("unequal_loss_weights", "b", __file__)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "data_parallel", "accumulate"])
 def test_batchnorm_on_shards(strategy):
     diff = check_parallel(net(norm=True), data(), loss_of, strategy=strategy, steps=2)

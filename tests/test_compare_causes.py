@@ -172,6 +172,14 @@ def test_a_mean_of_means(loss_fn, dtype):
     assert diff.difference == "a divisor of 61 in a against 29 and 32 in b"
 
 
+def test_a_micro_batch_without_labels_is_a_mean_of_means():
+    diff = compare(*(traced_fit(net(), data(padded=32), parts=n) for n in (1, 2)))
+    assert (diff.cause, diff.difference) == (
+        "unequal_loss_weights",
+        "a divisor of 32 in a against 0 and 32 in b",
+    )
+
+
 def test_a_short_last_micro_batch_is_a_mean_of_means():
     diff = compare(*(traced_fit(net(), data(50), parts=n) for n in (1, 3)))
     assert outcome(diff) == ("different_math", "unequal_loss_weights")

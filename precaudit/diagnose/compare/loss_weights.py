@@ -62,13 +62,15 @@ def _shown_by_gradients(scene: Scene, counts: list[list[float]]) -> bool:
             return False
         rows = [part.rows for part in parts]
         weights.append(np.repeat(side * (len(parts) // len(side)), rows)[order, None])
+    # A part without any label adds nothing, but still counts in the mean. That alone is one constant factor.
+    filled = [np.count_nonzero(side) / len(side) or 1.0 for side in counts]
+    emptied = math.isclose(scene.gradient_factor or 0, filled[1] / filled[0], rel_tol=1e-9)
     x, y = top.rows[0] * weights[0], top.rows[1] * weights[1]
     tolerance = max(
         top.tolerance, 1e-6 * any(n != round(n) for side in counts for n in side)
     )  # rounded class weights
-    return gaps.norm(gaps.factor(x, y) * x - y) <= tolerance * gaps.norm(y) and not top.agrees(
-        gaps.factor(*top.rows)
-    )
+    explained = gaps.norm(gaps.factor(x, y) * x - y) <= tolerance * gaps.norm(y)
+    return explained and (emptied or not top.agrees(gaps.factor(*top.rows)))
 
 
 def _shown_by_values(scene: Scene, refs: tuple[list[Ref], list[Ref]], counts: list[list[float]]) -> bool:

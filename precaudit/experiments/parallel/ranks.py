@@ -3,6 +3,7 @@
 They are fresh interpreters and not `multiprocessing` children, which would import the caller's script again.
 """
 
+import marshal
 import os
 import signal
 import socket
@@ -14,6 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 import torch
@@ -26,6 +29,15 @@ from precaudit.errors import RankError, UsageError
 _GRACE = 15
 """Seconds beyond the timeout in which a waiting rank's own error, which says more, can still arrive."""
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps the file names of functions sent by value, which sites need and cloudpickle may blank."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 class Ranks:
@@ -49,7 +61,8 @@ class Ranks:
         self._jobs += 1
         path = self._folder / f"job{self._jobs}"
         try:
-            path.write_bytes(cloudpickle.dumps(job))
+            with path.open("wb") as file:
+                _Pickler(file).dump(job)
         except Exception as error:
             raise UsageError(
                 f"the model, batch, loss_fn or optimizer cannot be sent to the ranks: {error}"
