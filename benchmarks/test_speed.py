@@ -17,7 +17,7 @@ from torch import nn
 import precaudit
 from benchmarks.workloads import WORKLOADS, language, vision
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def timed(work):

@@ -179,3 +179,18 @@ def test_a_loop_that_loads_data_averages_weights_and_saves_them(workers, tmp_pat
         shadow = run.shadow(loop(model, x))
     assert gap(shadow, true) < 1e-14 and not run.unaudited
     assert torch.equal(torch.load(tmp_path / "model.pt")["up.weight"], model.up.weight)
+
+
+def test_the_report_says_where_a_small_error_turns_large():
+    x = torch.tensor([1.0, 1 / 3]).repeat(8).requires_grad_()
+    with precaudit.trace(quiet=True) as run:
+        (x * 3 - 1).relu().mul(torch.arange(16.0) / 7).sum().backward()
+    with precaudit.trace(quiet=True) as calm:
+        (x / 7).exp().sum().backward()
+    report = " ".join(str(run).split())
+    assert (
+        "The error jumps most" in report
+        and "aten.threshold_backward" in report
+        and "tips its choice" in report
+    )
+    assert "jumps" not in str(calm)

@@ -162,9 +162,9 @@ class Ledger:
             return
         for op in ops:
             known = self._worst.get(key := (op.site.place, op.output))
-            if not op.nonfinite and (known is None or op.own.rel > known[0].own.rel):
-                if op.node in nodes:  # a collective's result can be measured after its node has gone
-                    self._worst[key] = op, nodes[op.node]
+            kept = op.node in nodes  # a collective's result can be measured after its node has gone
+            if kept and not op.nonfinite and (known is None or op.own.rel > known[0].own.rel):
+                self._worst[key] = op, nodes[op.node]
 
     def close_step(self) -> None:
         self.flush()

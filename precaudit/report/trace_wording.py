@@ -5,6 +5,7 @@ import math
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.accuracy import Accuracy, Cause
 from precaudit.diagnose.findings import findings
+from precaudit.diagnose.jumps import largest_jump
 from precaudit.records.findings import Severity
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text
@@ -25,14 +26,10 @@ _WATCHED_SHOWN = 5
 
 
 def _digits(found: Accuracy) -> str:
-    digits = math.floor(found.digits) if found.rel else 0
-    return (
-        "exact"
-        if not found.rel
-        else f"accurate to {text.count(digits, 'digit')}"
-        if digits
-        else "not accurate to one digit"
-    )
+    if not found.rel:
+        return "exact"
+    digits = math.floor(found.digits)
+    return f"accurate to {text.count(digits, 'digit')}" if digits else f"off by {found.rel:.0%}"
 
 
 def headline(trace: TraceRecord) -> str:
@@ -68,7 +65,18 @@ def results(trace: TraceRecord) -> str | None:
     shown = sorted(found, key=lambda a: -a.rel)[:_WATCHED_SHOWN] if len(found) > _WATCHED_SHOWN else found
     listed = ", ".join(f"{text.safe(a.label)} {text.number(a.rel)}" for a in shown)
     more = f", and {len(found) - len(shown)} smaller" if len(found) > len(shown) else ""
-    return f"Relative error against fp64: {listed}{more}." if found else None
+    return f"Relative error against fp64: {listed}{more}.{_jump(trace)}" if found else None
+
+
+def _jump(trace: TraceRecord) -> str:
+    jump = largest_jump(trace)
+    if jump is None:
+        return ""
+    sizes = f"from {text.number(jump.before)} to {text.number(jump.after)}"
+    why = (
+        ": the gradient of a ReLU or a pooling changes outright where rounding tips its choice" * jump.kinked
+    )
+    return f" The error jumps most, {sizes}, at {text.place(jump.op.site)}{why}."
 
 
 def coverage(trace: TraceRecord) -> list[str]:

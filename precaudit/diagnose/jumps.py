@@ -1,0 +1,37 @@
+"""Where a run's error grows far beyond what its ops add."""
+
+import math
+from typing import NamedTuple
+
+from precaudit.diagnose.accuracy import is_noise
+from precaudit.diagnose.findings.flow import Flow
+from precaudit.records.ops import OpRecord
+from precaudit.records.trace import TraceRecord
+
+_FACTOR = 30
+_KINKED = (
+    "threshold_backward",
+    "hardtanh_backward",
+    "leaky_relu_backward",
+    "max_pool2d_with_indices_backward",
+)
+
+
+class Jump(NamedTuple):
+    op: OpRecord
+    before: float
+    after: float
+    kinked: bool
+    """At the gradient of a function with a corner, or just after it, since a sample can miss it."""
+
+
+def largest_jump(trace: TraceRecord) -> Jump | None:
+    """The op whose total error most exceeds both its own and that of its inputs."""
+    flow, jumps = Flow(trace), []
+    for op in trace.ops:
+        if op.total and _FACTOR * op.own.rel < op.total.rel < math.inf and not is_noise(op):
+            before = max([op.own.rel, *map(flow.error, flow.inputs(op.node))])
+            if 0 < _FACTOR * before < op.total.rel:
+                nearby = (flow.nodes[key].site.op for key in (op.node, *flow.ancestors(op.node, 2)))
+                jumps.append(Jump(op, before, op.total.rel, any(name.endswith(_KINKED) for name in nearby)))
+    return max(jumps, key=lambda jump: jump.after / jump.before, default=None)
