@@ -215,3 +215,17 @@ def test_reading_bits_as_another_dtype_is_listed():
     x = torch.randn(8)
     run, real, shadow = shadowed(lambda: ((x / 3).view(torch.int32) & -8192).view(torch.float32))
     assert torch.equal(shadow, real.double()) and "another dtype" in reasons(run)
+
+
+def test_large_shadows_are_the_fp64_run():
+    def work(x, w):
+        y = (x.T * 3 + 0.1).T.tanh() @ w
+        y = torch.where(y > 0, y.log_softmax(1), (y / 7).exp()) * (x > 0) + torch.arange(512) / 4
+        y[::2] *= 0.3
+        return torch.autograd.grad(torch.nn.functional.nll_loss(y.softmax(0), torch.arange(1200) % 512), x)[0]
+
+    x, w = torch.randn(1200, 512, requires_grad=True), torch.randn(512, 512) / 20
+    with precaudit.trace(quiet=True) as run:
+        shadow = run.shadow(work(x, w))
+    true = work(x.detach().double().requires_grad_(), w.double())
+    assert (shadow - true).norm() < 1e-13 * true.norm() and not run.unaudited

@@ -234,7 +234,7 @@ class Audit:
             if memory.share(real, entries[name], source, self.entries[id(source)]):
                 return results
         wide = self.wide or self._shadow_call()
-        shadows = measure.run_wide(wide, rule, results)
+        shadows = measure.run_wide(wide, rule, results, shadow=True)
         given = {id(t) for t in wide.tensors()}
         memories = {_torch.storage_id(t) for t in wide.tensors()}
         for name, real in results.items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture import allocation
 from precaudit.capture.tally import READINGS, Sample, plausible_error, tally
 from precaudit.numerics.formats import FORMATS, FP32, find_format
 from precaudit.numerics.rounding import shorten
@@ -72,9 +73,14 @@ def _widen(tensor: Tensor, select: Selector, copy: bool) -> Tensor:
     return part.to(wide_dtype(part.dtype), memory_format=torch.contiguous_format, copy=copy).contiguous()
 
 
-def run_wide(call: Call, rule: Rule, results: Results) -> dict[str, Tensor]:
+def run_wide(call: Call, rule: Rule, results: Results, *, shadow: bool = False) -> dict[str, Tensor]:
     """The rule's reference on a call whose tensors are in fp64. `results` are the real op's."""
-    call = _asking_for_fp64(call, results)
+    call, real = _asking_for_fp64(call, results), results.get("out")
+    large = (
+        shadow and real is not None and len(results) == 1 and real.numel() >= allocation.LARGE and real.is_cpu
+    )
+    if large and real is not None and real.is_floating_point() and is_dense(real):
+        call = allocation.writing_like(call, real)
     return rule.results(call, rule.reference(call))
 
 

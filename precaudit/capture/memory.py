@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture import allocation
 from precaudit.rules.call import is_inexact, wide_dtype
 from precaudit.rules.sampling import is_dense
 
@@ -135,7 +136,7 @@ def writable(tensor: Tensor, entry: Entry) -> Tensor:
         restart(entry)
         entry.dtype = _element(tensor)
     if entry.buffer is not None and entry.buffer.users > 1:
-        entry.hold(_Buffer(entry.buffer.data.clone()))
+        entry.hold(_Buffer(allocation.copy(entry.buffer.data, entry.buffer.data.dtype)))
     data = _data(tensor, entry)
     entry.exact = False
     return _view(data, tensor)
@@ -160,7 +161,7 @@ def store(tensor: Tensor, entry: Entry, values: Tensor, *, owned: bool = False) 
     ):
         data = values.as_strided((count,), (1,))
     else:
-        data = torch.empty(count, dtype=wide_dtype(tensor.dtype), device=tensor.device)
+        data = allocation.empty(count, wide_dtype(tensor.dtype), tensor.device)
         _view(data, tensor).copy_(values)
     entry.hold(_Buffer(data))
     entry.dtype, entry.exact = tensor.dtype, False
@@ -266,7 +267,7 @@ def _element(tensor: Tensor) -> torch.dtype:
 
 def _data(tensor: Tensor, entry: Entry) -> Tensor:
     if entry.buffer is None:
-        entry.hold(_Buffer(whole_storage(entry, entry.dtype).to(wide_dtype(entry.dtype), copy=True)))
+        entry.hold(_Buffer(allocation.copy(whole_storage(entry, entry.dtype), wide_dtype(entry.dtype))))
         if entry.guarded and entry.guard is None:
             entry.guard = _checksum(entry)
     assert entry.buffer is not None
