@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from kit import autocast, data, gap, loss_of, net
+from common import autocast, data, gap, loss_of, net
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kit import autocast, gap
+from common import autocast, gap
 
 import precaudit
 

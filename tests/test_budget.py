@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from kit import data, gap, loss_of, net
+from common import data, gap, loss_of, net
 from torch import nn
 
 import precaudit

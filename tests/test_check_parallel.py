@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from kit import data, gap, loss_of, net, traced_call, traced_fit
+from common import data, gap, loss_of, net, traced_call, traced_fit
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kit import data, net, traced_call, traced_fit
+from common import data, net, traced_call, traced_fit
 from torch import nn
 
 import precaudit

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from common import autocast, data, loss_of, net, traced_call, traced_fit
 from compare_kit import BF16, Apply, outcome
-from kit import autocast, data, loss_of, net, traced_call, traced_fit
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

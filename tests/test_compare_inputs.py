@@ -2,8 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+from common import data, fit, loss_of, net, traced_call, traced_fit
 from compare_kit import BF16
-from kit import data, fit, loss_of, net, traced_call, traced_fit
 from torch import nn
 
 import precaudit

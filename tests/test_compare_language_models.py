@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from common import traced_call
 from compare_kit import BF16
-from kit import traced_call
 
 import precaudit
 from precaudit import compare

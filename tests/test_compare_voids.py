@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
+from common import autocast, data, fit, loss_of, net, traced_call, traced_fit
 from compare_kit import BF16, ROUNDING, Apply, outcome
-from kit import autocast, data, fit, loss_of, net, traced_call, traced_fit
 from torch import nn
 
 import precaudit

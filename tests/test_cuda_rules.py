@@ -8,7 +8,7 @@ import pytest
 import stand_ins
 import torch
 import torch.nn.functional as F
-from kit import gap
+from common import gap
 from safetensors import safe_open
 from stand_ins import visible
 from torch import nn

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import gap
+from common import gap
 from shadow_kit import check, reasons, shadowed
 
 import precaudit

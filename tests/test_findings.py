@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import autocast, data, loss_of, net, traced_call, traced_fit
+from common import autocast, data, loss_of, net, traced_call, traced_fit
 from torch import nn
 
 import precaudit

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from kit import data, loss_of, net
+from common import data, loss_of, net
 
 import precaudit
 

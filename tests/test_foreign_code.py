@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from kit import data, gap, net
+from common import data, gap, net
 from torch.nn.attention.flex_attention import flex_attention
 
 import precaudit

@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import data, fit, net
+from common import data, fit, net
 from torch import nn
 from torch.utils._pytree import tree_leaves
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import data, gap
+from common import data, gap
 from shadow_kit import check, reasons, shadowed
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor

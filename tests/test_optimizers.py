@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import autocast, data, gap
+from common import autocast, data, gap
 from torch import nn, optim
 
 import precaudit

@@ -8,7 +8,7 @@ from html import unescape
 import pytest
 import torch
 from browser import CHROMIUM, DRIVER, chromium, prefer
-from kit import data, loss_of, net, traced_call, traced_fit
+from common import data, loss_of, net, traced_call, traced_fit
 from markdown_it import MarkdownIt
 from torch import nn
 
@@ -239,7 +239,7 @@ def test_the_table_sorts_filters_and_turns_pages(results, opened):
         assert [float(x) for x in column(page, "total error")] == pytest.approx(expected, rel=0.06, abs=0)
     find(page, ".grid input").send_keys("GELU backward")
     gelus = [op for op in run.ops if op.site.op == "aten.gelu_backward"]
-    assert column(page, "line") == [f"kit.py:{op.site.line}" for op in gelus] != []
+    assert column(page, "line") == [f"common.py:{op.site.line}" for op in gelus] != []
     find(page, ".grid input").send_keys(" nonsense")
     assert find(page, "output").text == "No op result matches"
 

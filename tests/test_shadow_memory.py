@@ -6,9 +6,9 @@ import ctypes
 import numpy as np
 import pytest
 import torch
+from common import gap
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import gap
 from shadow_kit import check, reasons, shadowed
 
 import precaudit

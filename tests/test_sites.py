@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from kit import data, gap, loss_of, net, traced_fit
+from common import data, gap, loss_of, net, traced_fit
 from torch import nn
 from trace_models import Cube, Lambda, checkpointed
 

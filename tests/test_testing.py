@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from kit import data, net, traced_call, traced_fit
+from common import data, net, traced_call, traced_fit
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -191,7 +191,7 @@ def test_only_rounding_is_equivalent():
     assert "different_inputs" in failure(assert_equivalent, a, other, allow="different_math")
     assert_equivalent(a, other, allow=["different_inputs"])
     said = failure(assert_equivalent, a, traced_fit(net(act=nn.SiLU()), data()))
-    assert "aten.silu in act (forward, step 0) at " in said and "kit.py:" in said and "; allowed " in said
+    assert "aten.silu in act (forward, step 0) at " in said and "common.py:" in said and "; allowed " in said
 
 
 def test_a_small_result_has_a_worst_index():

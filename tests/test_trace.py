@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import autocast, data, fit, gap, net, traced_fit
+from common import autocast, data, fit, gap, net, traced_fit
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from trace_models import MODELS, checkpointed, encoder

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from common import data, net, traced_call, traced_fit
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import data, net, traced_call, traced_fit
 
 import precaudit
 from precaudit import TraceFileError, compare, load

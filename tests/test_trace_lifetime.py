@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from kit import data, fit, net
+from common import data, fit, net
 from torch import nn
 from trace_models import Lambda
 

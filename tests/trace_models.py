@@ -1,7 +1,7 @@
 """Small models that each use one awkward feature of PyTorch."""
 
 import torch
-from kit import net
+from common import net
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
