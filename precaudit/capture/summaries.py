@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from precaudit.rules.sampling import share_out
 Pending = Callable[[], Value]
 
 MAX_ROWS = 1 << 16
+COMPILED_FROM = 1 << 19
+"""Elements from which a tensor is worth the half second that loading numba takes."""
 _MAX_BOUNDARY_ROWS = 1 << 13
 _NARROWER = {
     torch.float64: (torch.float32, torch.float16, torch.bfloat16),
@@ -104,8 +107,11 @@ def _scan(
     sketcher = sketch.Sketcher(flat.device)
     kept = flat
     parts: dict[Any, Any] = {"masked": 0, "total": 0.0, "bag": 0}
+    done = _scan_compiled(flat, offset, sketcher, hashers, parts, total, bag)
     for row, block in (
-        sketch.blocks(flat, offset) if hashed or numel > WHOLE or not numel else [(0, flat[None])]
+        sketch.blocks(flat[done:], offset + done)
+        if hashed or numel > WHOLE or not numel
+        else [(0, flat[None])]
     ):
         for kind, hasher in hashers.items():
             hasher.add(block.to(kind))
@@ -129,6 +135,46 @@ def _scan(
             [_clean(lambda x: sketch.row_sketches(x, 4), c.double())[0] for c in chunks]
         )
     return parts
+
+
+def _scan_compiled(
+    flat: Tensor,
+    offset: int,
+    sketcher: sketch.Sketcher,
+    hashers: dict[torch.dtype, sketch.Hasher],
+    parts: dict[Any, Any],
+    identity: bool,
+    bag: bool,
+) -> int:
+    """Take the whole rows of a large fp32 tensor with numba, if possible. Returns the elements taken."""
+    first, before = divmod(offset, sketch.WIDTH)
+    if flat.shape[0] < COMPILED_FROM or flat.dtype is not torch.float32 or not flat.is_cpu or before:
+        return 0
+    if flat.data_ptr() % 8 or (scan := compiled_scan()) is None:
+        return 0
+    count = flat.shape[0] // sketch.WIDTH
+    block = flat.detach()[: count * sketch.WIDTH].view(count, -1)
+    # Torch would mark the storage as shared with NumPy if it handed the array out itself.
+    found = scan(np.from_dlpack(block), sketcher.weights(first, count).numpy(), identity, bag)
+    term, total, bagged, columns, sums = found
+    if not np.abs(term).max() < _SUSPECT:
+        return 0
+    sketcher.add(torch.from_numpy(term))
+    for (kind, hasher), by_column, by_row in zip(hashers.items(), columns, sums, strict=False):
+        hasher.add_sums(
+            torch.from_numpy(by_column[: sketch.WIDTH * kind.itemsize // 8]), torch.from_numpy(by_row)
+        )
+    parts |= {"total": total, "bag": torch.tensor(bagged, device="cpu")}
+    return block.numel()
+
+
+@cache
+def compiled_scan() -> Callable[..., tuple[Any, ...]] | None:
+    try:
+        from precaudit.numerics.sketch_numba import scan
+    except ImportError:
+        return None
+    return scan
 
 
 def _clean(linear: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, Tensor | int]:

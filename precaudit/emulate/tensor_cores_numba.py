@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from precaudit.numerics.compiling import compiled
 from precaudit.numerics.formats import FP32
 
 _COLUMNS = 128
@@ -22,14 +22,7 @@ def kernel(a: Tensor, pa: Tensor, b: Tensor, pb: Tensor, length: int, bits: int,
     return torch.from_numpy(out)
 
 
-def _compile(function: Any) -> Any:
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # no writable directory for the cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
-
-
-@_compile
+@compiled
 def _accumulate(a: Any, pa: Any, b: Any, pb: Any, out: Any, length: int, units: float, floor: float) -> None:
     """Every inner loop runs along a strip of one output row, so that it vectorises."""
     batches, rows, depth = a.shape

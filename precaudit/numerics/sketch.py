@@ -13,6 +13,7 @@ from torch import Tensor
 from precaudit.numerics import weights
 
 WIDTH = 1024
+BAG_FACTORS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 _BUCKETS = 128
 
 
@@ -41,9 +42,12 @@ class Sketcher:
     def __init__(self, device: torch.device) -> None:
         self._sums = torch.zeros(2, WIDTH, dtype=torch.float64, device=device)
 
+    def weights(self, row: int, count: int) -> Tensor:
+        return weights.reals(1, row + count, 2, self._sums.device)[row:]
+
     def term(self, row: int, block: Tensor) -> Tensor:
         """What an fp64 block that starts at `row` contributes."""
-        return weights.reals(1, row + block.shape[0], 2, block.device)[row:].T @ block
+        return self.weights(row, block.shape[0]).T @ block
 
     def add(self, term: Tensor) -> None:
         self._sums += term
@@ -64,8 +68,11 @@ class Hasher:
         if block.storage_offset() * block.element_size() % 8:
             block = block.clone()
         words = block.view(torch.int64)
-        self._columns = words.sum(0) if self._columns is None else self._columns.add_(words.sum(0))
-        self._rows.append(words.sum(1))
+        self.add_sums(words.sum(0), words.sum(1))
+
+    def add_sums(self, columns: Tensor, rows: Tensor) -> None:
+        self._columns = columns if self._columns is None else self._columns.add_(columns)
+        self._rows.append(rows)
 
     def result(self) -> Tensor:
         if self._columns is None:
@@ -84,7 +91,7 @@ def digest(tensor: Tensor) -> Tensor:
 
 def bag(block: Tensor) -> Tensor:
     """A hash of fp64 elements that ignores their order and zeros, and adds up over parts."""
-    return _mix(_mix(block.view(torch.int64)).mul_(0x2545F4914F6CDD1D)).mul_(0x5851F42D4C957F2D).sum()
+    return _mix(_mix(block.view(torch.int64)).mul_(BAG_FACTORS[0])).sum() * BAG_FACTORS[1]
 
 
 def row_sketches(rows: Tensor, columns: int) -> Tensor:
