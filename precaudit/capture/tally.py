@@ -1,9 +1,11 @@
 """Turning samples into records. Samples of one kind are stacked, so that a step costs few kernel launches."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -22,8 +24,10 @@ READINGS = {"tf32": ("tf32", False), "tf32_away": ("tf32", True), "bf16": ("bf16
 
 _READ_AS = [FORMATS[name] for name, _ in READINGS.values()]
 _HEALTHY = Symptoms()
-_BATCH = 1 << 16
+_BATCH = 1 << 17
 """Elements of one row kind to work on at once on the CPU, so that the passes stay in the cache."""
+_WIDTHS = (64, 512, 1280, 2112, 4096)
+"""Samples up to each of these lengths share a batch, since a pass costs more to start than to lengthen."""
 
 
 @dataclass(slots=True)
@@ -64,10 +68,14 @@ def plausible_error(magnitude: Any, terms: Any) -> Any:
 def tally(samples: list[Sample]) -> list[OpRecord]:
     groups = defaultdict(list)
     for s in samples:
-        groups[s.rows.device, s.rows.shape[1], s.layout, s.format.name, s.narrowing].append(s)
+        n = _length(s)
+        # Padding would count as one more distinct value of a narrowing cast.
+        width = n if s.narrowing or n > _WIDTHS[-1] else _WIDTHS[bisect_left(_WIDTHS, n)]
+        groups[s.rows.device, width, s.layout, s.format.name, s.narrowing].append(s)
     batches = []
     for (device, n, *_), group in groups.items():
         size = max(1, _BATCH // n) if device.type == "cpu" else len(group)
+        group.sort(key=_length)
         batches += [(part := group[i : i + size], _Batch(part).columns()) for i in range(0, len(group), size)]
     records = []
     for part, columns in batches:  # only now does the host wait for a GPU
@@ -76,18 +84,39 @@ def tally(samples: list[Sample]) -> list[OpRecord]:
     return sorted(records, key=lambda record: record.node)
 
 
+def _length(sample: Sample) -> int:
+    return sample.rows.shape[1]
+
+
+def _padded(samples: list[Sample]) -> Tensor:
+    """[layout, samples, elements] for samples that are sorted by length. Short ones end in zeros."""
+    longest = _length(samples[-1])
+    stacked = samples[0].rows.new_empty(len(samples[0].layout), len(samples), longest)
+    start = 0
+    for n, alike in groupby(samples, _length):
+        rows = [s.rows for s in alike]
+        part = stacked[:, start : (start := start + len(rows))]
+        torch.stack(rows, 1, out=part[:, :, :n])
+        if n < longest:
+            part[:, :, n:] = 0
+    return stacked
+
+
 class _Batch:
-    """Samples of one size and layout. Every tensor is [samples, elements]."""
+    """Samples of one layout. Every tensor is [samples, elements], and padding has no error."""
 
     def __init__(self, samples: list[Sample]) -> None:
         self.samples, self.format = samples, samples[0].format
-        stacked = torch.stack([s.rows for s in samples], 1)
+        stacked = _padded(samples)
         self.row = dict(zip(samples[0].layout, stacked, strict=True))
         self.real, self.exact = self.row["real"], self.row["exact"]
         self.clean = stacked.is_cpu and math.isfinite(stacked.sum().item())
         self.minus: Callable[[Tensor, Tensor], Tensor] = torch.sub if self.clean else difference
-        factors = [(s.scale.terms, s.scale.staged) if s.scale else (1, 0) for s in samples]
-        self.terms, self.staged = stacked.new_tensor(factors).T[:, :, None]
+        factors = [
+            (s.scale.terms, s.scale.staged, _length(s)) if s.scale else (1, 0, _length(s)) for s in samples
+        ]
+        self.terms, self.staged, lengths = stacked.new_tensor(factors).T[:, :, None]
+        self.lengths = lengths.long()
 
     def finite(self, rows: Tensor) -> Tensor:
         return rows if self.clean else rows.nan_to_num(0, 0, 0)
@@ -95,18 +124,19 @@ class _Batch:
     def columns(self) -> dict[str, Tensor]:
         real, exact, shadow, minus = self.real, self.exact, self.row.get("shadow"), self.minus
         own, true = minus(real, exact), self.finite(exact)
-        columns = {"own": error_columns(own, true, self.format, ULP_BINS)}
+        columns = {"own": error_columns(own, true, self.format, ULP_BINS, self.lengths)}
         seen, reading = self._as_read(own)
         rounded = round_to(seen, self.format)
         accumulation = minus(real, rounded)
-        terms = [minus(seen, exact), minus(rounded, seen), accumulation]
+        operands = torch.zeros_like(reading) if seen is exact else norms(minus(seen, exact))
+        terms = [minus(rounded, seen), accumulation]
         if shadow is not None:
             true = self.finite(shadow)
-            columns["total"] = error_columns(minus(real, shadow), true, self.format, ULP_BINS)
+            columns["total"] = error_columns(minus(real, shadow), true, self.format, ULP_BINS, self.lengths)
             terms.append(minus(exact, shadow))
         projection = weights.reals(6, real.shape[1], 1, real.device)[:, 0]
         marks = (self.finite(real) * projection).sum(1), true @ projection
-        columns["split"] = torch.stack([*map(norms, terms)], 1)
+        columns["split"] = torch.stack([operands, *map(norms, terms)], 1)
         columns["other"] = torch.stack([reading, norms(true), *marks], 1)
         columns["bound"] = self._bounds(seen, accumulation, reading)
         columns["symptoms"] = self._symptoms()
@@ -121,7 +151,8 @@ class _Batch:
             return seen, reading
         error = norms(self.finite(own))
         # Few elements can fit a wrong reading by chance, so they have to fit it much better.
-        best = error * (0.95 if own.shape[1] >= 64 else 0.5 if own.shape[1] >= 8 else 1 / 16)
+        n = self.lengths[:, 0]
+        best = torch.where(n >= 64, error * 0.95, torch.where(n >= 8, error / 2, error / 16))
         if "magnitude" in self.row:
             best = best * (
                 error > plausible_error(norms(self.finite(self.row["magnitude"])), self.terms[:, 0])
@@ -168,9 +199,9 @@ class _Batch:
         return torch.stack(columns, 1)
 
     def _range(self) -> Tensor:
-        found = torch.stack(
-            [*self.real.aminmax(dim=1), *self.row.get("shadow", self.exact).aminmax(dim=1)], 1
-        )
+        own = torch.arange(self.real.shape[1], device=self.real.device) < self.lengths
+        pair = (torch.where(own, x, x[:, :1]) for x in (self.real, self.row.get("shadow", self.exact)))
+        found = torch.stack([extreme for x in pair for extreme in x.aminmax(dim=1)], 1)
         rows = [
             row if s.extremes is None else torch.cat([s.extremes, row[len(s.extremes) :]])
             for s, row in zip(self.samples, found, strict=True)
@@ -197,7 +228,7 @@ def _stats(s: Sample, row: list[float], measured: int, sampled: bool) -> ErrorSt
 
 
 def _record(s: Sample, row: dict[str, list[float]]) -> OpRecord:
-    measured = s.rows.shape[1]
+    measured = _length(s)
     numel = math.prod(s.shape) * (2 if s.dtype.is_complex else 1)
     sampled, whole = measured < numel, math.sqrt(numel / measured)
     operand, output, accumulation, *inherited = (term * whole for term in row["split"])

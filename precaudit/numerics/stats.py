@@ -14,8 +14,11 @@ from precaudit.numerics.rounding import ulp
 def norms(rows: Tensor) -> Tensor:
     """The L2 norm of each row, also where the squares would overflow or vanish."""
     found = torch.linalg.vector_norm(rows, dim=-1)
-    if rows.is_cpu and bool(((found > 1e-140) & (found < 1e140)).all()):
-        return found
+    if rows.is_cpu:
+        values = found.numpy(force=True)
+        doubtful = ~((values > 1e-140) & (values < 1e140))
+        if not doubtful.any() or not rows[torch.as_tensor(doubtful, device="cpu")].any():
+            return found
     peak = rows.abs().amax(-1, keepdim=True).clamp_(1e-300, 1e300)
     return torch.linalg.vector_norm(rows / peak, dim=-1) * peak[..., 0]
 
@@ -30,23 +33,29 @@ def sorted_rows(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(rows.numpy())) if rows.is_cpu else rows.sort().values
 
 
-def error_columns(error: Tensor, reference: Tensor, fmt: Format, bins: Sequence[float]) -> Tensor:
+def error_columns(
+    error: Tensor, reference: Tensor, fmt: Format, bins: Sequence[float], lengths: Tensor | None = None
+) -> Tensor:
     """For each row: rel, max_abs, the ULP median, 99th percentile and maximum, its position, the histogram.
 
-    `reference` must be finite. Percentiles are by nearest rank.
+    `reference` must be finite. Percentiles are by nearest rank. Beyond its entry in the column `lengths`,
+    a row is padded with zeros.
     """
     count, n = error.shape
+    if lengths is None:
+        lengths = torch.full((count, 1), n, device=error.device)
     size = error.abs()
     ulps = size / ulp(reference, fmt)
     largest, position = ulps.max(1)
     ordered = sorted_rows(ulps.float())
     edges = ordered.new_tensor([*bins, math.inf]).expand(count, -1).contiguous()
-    below = torch.searchsorted(ordered, edges, right=True)
+    padding = n - lengths
+    below = torch.searchsorted(ordered, edges, right=True) - padding
+    ranks = torch.cat([(lengths + 1) // 2, (99 * lengths + 99) // 100], 1) + (padding - 1)
     figures = (
         ratio(norms(size), norms(reference)),
         size.amax(1),
-        ordered[:, math.ceil(0.5 * n) - 1],
-        ordered[:, math.ceil(0.99 * n) - 1],
+        *ordered.gather(1, ranks).T,
         largest,
         position,
     )

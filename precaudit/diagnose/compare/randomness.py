@@ -1,5 +1,6 @@
 """Whether a disagreement comes from the random draws."""
 
+import math
 from dataclasses import replace
 
 from precaudit.diagnose.compare import programs
@@ -45,7 +46,7 @@ def different_draws(scene: Scene) -> Outcome | None:
             if (
                 _is_sampling(node.site.op)
                 and any(earlier in side.run.derived for earlier in side.run.inputs(ref))
-                and _odds(side.run, ref) not in filter(None, known)
+                and not any(_same_odds(_odds(side.run, ref), odds) for odds in known)
             ):
                 reason = "the draws differ, and rounding in their probabilities could have caused it"
                 return replace(
@@ -69,6 +70,11 @@ def _could_be_the_same(node: Node, others: list[Node], ours: set[int | None]) ->
 def _odds(run: Run, ref: Ref) -> list[float]:
     """A mark of the real probabilities that a draw was made from."""
     return [run.ops[earlier].mark.real for earlier in run.inputs(ref) if earlier in run.ops]
+
+
+def _same_odds(a: list[float], b: list[float]) -> bool:
+    """Marks of equal tensors may be summed in different orders."""
+    return 0 < len(a) == len(b) and all(math.isclose(x, y, rel_tol=1e-12) for x, y in zip(a, b, strict=True))
 
 
 def _is_sampling(op: str) -> bool:
