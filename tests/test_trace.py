@@ -27,6 +27,8 @@ def state(model):
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_shadow_is_the_fp64_run_and_no_bit_changes(name, dtype, device):
+    if "lstm" in name and dtype and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("torch has no bf16 LSTM for this CPU")
     model, batch = MODELS[name]().to(device), [t.to(device) for t in data()]
     plain, twin = copy.deepcopy(model), copy.deepcopy(model).double()
     fit(plain, batch, steps=2, dtype=dtype)
