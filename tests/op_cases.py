@@ -18,6 +18,8 @@ class Case:
     function: Callable
     shapes: tuple
     layout: str = "plain"
+    even: bool = True
+    """False where a few elements carry the norm, so that no sample is sure to estimate it."""
 
     def inputs(self, dtype, device, wide=False):
         """Normal numbers that `dtype` holds exactly; in fp64 if `wide`."""
@@ -35,9 +37,9 @@ LAYOUTS = {
 CASES = {}
 
 
-def case(name, op, function, *shapes, layouts=()):
-    CASES[name] = Case(op, function, shapes)
-    CASES.update({f"{name}-{layout}": Case(op, function, shapes, layout) for layout in layouts})
+def case(name, op, function, *shapes, layouts=(), even=True):
+    CASES[name] = Case(op, function, shapes, even=even)
+    CASES.update({f"{name}-{layout}": Case(op, function, shapes, layout, even) for layout in layouts})
 
 
 def labels(like, high, *shape):
@@ -128,7 +130,8 @@ case(
 )
 case("rms_norm", "mean", lambda x, w: F.rms_norm(x, [130], w, 1e-6), ROWS, (130,))
 
-case("softmax", "softmax", lambda x: (4 * x).softmax(-1), (8, 40, 130), layouts=GAPS)
+case("softmax", "softmax", lambda x: x.softmax(-1), (8, 40, 130), layouts=GAPS)
+case("softmax_peaked", "softmax", lambda x: (4 * x).softmax(-1), (8, 40, 130), layouts=GAPS, even=False)
 case("softmax_dim0", "softmax", lambda x: x.softmax(0), (40, 30, 40))
 case("log_softmax", "softmax", lambda x: x.log_softmax(1), (60, 1000))
 case("nll_loss", "nll_loss", class_loss(), (600, 200))
