@@ -1,7 +1,8 @@
 """Prints the peak resident memory that a workload and two of its steps add to the imports'."""
 
-import resource
+import re
 import sys
+from pathlib import Path
 
 import torch._dynamo  # noqa: F401  (optimizers and the trace both import it)
 import transformers
@@ -10,13 +11,18 @@ import precaudit
 from benchmarks.workloads import WORKLOADS
 
 
+def peak():
+    """In kB, on Linux. `getrusage` would start from the peak of the process that launched this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def main(name, how):
     assert transformers.GPT2LMHeadModel and transformers.ResNetForImageClassification and precaudit.trace
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak()
     workload = WORKLOADS[name]()
     for _ in range(2):
         workload.step() if how == "plain" else workload.traced(own_only=how == "own_only")
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(peak() - before)
 
 
 if __name__ == "__main__":
