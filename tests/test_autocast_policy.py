@@ -142,6 +142,16 @@ def test_every_op_that_cuda_autocasts_has_a_policy():
     assert {name.partition(".")[0] for name in registered_ops("AutocastCUDA")} <= set(POLICIES)
 
 
+def test_an_op_without_a_policy_warns_only_when_it_runs(monkeypatch, recwarn):
+    monkeypatch.delitem(POLICIES, "erfinv")
+    x = torch.rand(4).bfloat16()
+    with precaudit.precision("bf16"):
+        x.exp()
+        assert not recwarn
+        with pytest.warns(UserWarning, match="erfinv.* is not emulated"):
+            assert x.erfinv().dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("mode", ["fp16", "bf16"])
 def test_gradients_flow_through_every_policy(mode):
     x = torch.rand(4, 4, requires_grad=True)

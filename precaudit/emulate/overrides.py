@@ -15,7 +15,7 @@ from torch.library import Library, get_kernel
 
 from precaudit import _torch
 from precaudit._torch import OpOverload
-from precaudit.emulate.policy import POLICIES, RECURRENT, Policy, lower
+from precaudit.emulate.policy import POLICIES, RECURRENT, Policy, lower, unknown
 from precaudit.emulate.state import describe
 
 
@@ -72,10 +72,7 @@ def _autocast_kernel(func: OpOverload, policy: Policy | None, covers_one: bool) 
 
 def _use_cuda_autocast(undo: ExitStack) -> None:
     cpu, cuda = _torch.registered_ops("AutocastCPU"), _torch.registered_ops("AutocastCUDA") | RECURRENT
-    policies = {name: POLICIES.get(name.partition(".")[0]) for name in cuda}
-    if unknown := sorted(name for name, policy in policies.items() if policy is None):
-        message = f"CUDA's autocast policy for {', '.join(unknown)} is new to precaudit and is not emulated"
-        warnings.warn(message, stacklevel=2)
+    policies = {name: POLICIES.get(name.partition(".")[0], unknown) for name in cuda}
     kernels = {name: _autocast_kernel(overload(name), policies.get(name), name in cpu) for name in cpu | cuda}
     _register(undo, "AutocastCPU", kernels)
 

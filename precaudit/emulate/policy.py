@@ -1,9 +1,10 @@
 """CUDA's autocast policy: what it does to the arguments of each op.
 
-Torch lists the ops in `ATen/autocast_mode.h`. Even a CPU build registers CUDA's autocast kernels, so
+Torch lists most ops in `ATen/autocast_mode.h`. Even a CPU build registers CUDA's autocast kernels, so
 the installed version decides which entries apply, and the tests hold every entry against it.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,12 @@ def refuse(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     )
 
 
+def unknown(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For an op that a later torch autocasts."""
+    warnings.warn(f"CUDA's autocast policy for {func} is new to precaudit and is not emulated", stacklevel=2)
+    return func(*args, **kwargs)
+
+
 _OPS: dict[Policy, str] = {
     lower: """
         _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm
@@ -76,7 +83,7 @@ _OPS: dict[Policy, str] = {
         nll_loss2d norm nuclear_norm pdist poisson_nll_loss pow reciprocal renorm rms_norm rsqrt sinh
         smooth_l1_loss soft_margin_loss softplus tan triplet_margin_loss upsample_bicubic2d
         upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-        upsample_trilinear3d
+        upsample_trilinear3d linalg_matrix_sqrth
     """,
     fp32_result: "cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum",
     widest: "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot",
