@@ -30,13 +30,17 @@ def with_one(value):
     return torch.randn(LARGE).index_fill(0, torch.tensor(5000), value)
 
 
+def misaligned():
+    return torch.frombuffer(bytearray(4 * LARGE + 5), dtype=torch.float32, offset=5).normal_()
+
+
 CASES = {
     "roundings": (every_rounding_case, None, True),
     "a tail": (lambda: torch.randn(LARGE + 7), None, True),
     "a transpose": (lambda: torch.randn(1031, 517).T, None, True),
     "a shard": (lambda: torch.randn(512, 1024), ((1024, 1024), (512, 0)), True),
     "a shard that starts within a row": (lambda: torch.randn(LARGE), ((2 * LARGE,), (100,)), False),
-    "an odd address": (lambda: torch.randn(LARGE + 1)[1:], None, False),
+    "an odd address": (misaligned, None, True),
     "NaN": (lambda: with_one(math.nan), None, False),
     "a mask": (lambda: with_one(torch.finfo().min), None, False),
 }

@@ -150,12 +150,12 @@ def _scan_compiled(
     first, before = divmod(offset, sketch.WIDTH)
     if flat.shape[0] < COMPILED_FROM or flat.dtype is not torch.float32 or not flat.is_cpu or before:
         return 0
-    if flat.data_ptr() % 8 or (scan := compiled_scan()) is None:
+    if (scan := compiled_scan()) is None:
         return 0
     count = flat.shape[0] // sketch.WIDTH
     block = flat.detach()[: count * sketch.WIDTH].view(count, -1)
     # Torch would mark the storage as shared with NumPy if it handed the array out itself.
-    found = scan(np.from_dlpack(block), sketcher.weights(first, count).numpy(), identity, bag)
+    found = scan(np.from_dlpack(block.view(torch.uint8)), sketcher.weights(first, count).numpy(), identity, bag)
     term, total, bagged, columns, sums = found
     if not np.abs(term).max() < _SUSPECT:
         return 0

@@ -15,17 +15,21 @@ def scan(block: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...
     """The sketch's term, the total, the bag, and the sums of words by column and by row.
 
     The last two have an entry each for fp32, fp16 and bf16. Those two and the total need `narrow`.
+    `block` holds bytes, since weights that are mapped from a file can start at any address.
     """
     term, totals, bag = np.zeros((2, WIDTH)), np.zeros(WIDTH), 0
     columns, rows = np.zeros((3, WIDTH // 2), np.int64), np.zeros((3, len(block)), np.int64)
-    half, brain = np.empty(WIDTH, np.uint16), np.empty(WIDTH, np.uint16)
-    words, half_words, brain_words = block.view(np.int64), half.view(np.int64), brain.view(np.int64)
+    x, half, brain = np.empty(WIDTH, np.float32), np.empty(WIDTH, np.uint16), np.empty(WIDTH, np.uint16)
+    words, half_words, brain_words = x.view(np.int64), half.view(np.int64), brain.view(np.int64)
+    x_bytes = x.view(np.uint8)
     for i in range(len(block)):
-        x, first, second = block[i], weights[i, 0], weights[i, 1]
+        first, second = weights[i, 0], weights[i, 1]
+        for j in range(4 * WIDTH):
+            x_bytes[j] = block[i, j]
         for j in range(WIDTH):
             term[0, j] += first * x[j]
             term[1, j] += second * x[j]
-        rows[0, i] = _add_words(words[i], columns[0])
+        rows[0, i] = _add_words(words, columns[0])
         if narrow:
             for j in range(WIDTH):
                 totals[j] += x[j]
