@@ -162,12 +162,13 @@ def test_a_foreign_write_is_adopted_and_listed(write, size):
     assert torch.equal(shadow, y.double() + 1) and "behind" in reasons(run)
 
 
-def test_an_array_that_is_refilled_between_steps_is_read_again():
-    array = np.ones(5000, np.float32)
+@pytest.mark.parametrize(("size", "index"), [(5000, 1234), (300_000, 1234), (300_000, 290_000)])
+def test_an_array_that_is_refilled_between_steps_is_read_again(size, index):
+    array = np.ones(size, np.float32)
     x = torch.from_numpy(array)
     with precaudit.trace(quiet=True) as run:
         x / 3
-        array[1234] = 2
+        array[index] = 2
         assert torch.equal(run.shadow(x / 3), x.double() / 3)
 
 

@@ -16,6 +16,8 @@ _PROBED_WHOLE = 2048
 """Storages up to this many bytes are compared whole on each use; larger ones in three places."""
 _LARGE = 1 << 20
 _COLUMNS = 251
+_BAND = 256
+"""Rows that a checksum adds up at once, so that each thread reads one stretch of memory."""
 
 
 class _Buffer:
@@ -246,7 +248,11 @@ def _checksum(entry: Entry) -> Tensor | None:
     words = whole_storage(entry, torch.int64)
     rows = words.shape[0] // _COLUMNS * _COLUMNS
     rest = whole_storage(entry, torch.uint8)[rows * 8 :]
-    return torch.cat([words[:rows].view(-1, _COLUMNS).sum(0).view(torch.uint8), rest])
+    bulk = rows - rows % (_BAND * _COLUMNS)
+    sums = words[bulk:rows].view(-1, _COLUMNS).sum(0)
+    if bulk:
+        sums += words[:bulk].view(-1, _BAND, _COLUMNS).sum(1).sum(0)
+    return torch.cat([sums.view(torch.uint8), rest])
 
 
 def _probe(entry: Entry) -> bytes | None:

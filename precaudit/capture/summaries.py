@@ -155,8 +155,8 @@ def _scan_compiled(
     count = flat.shape[0] // sketch.WIDTH
     block = flat.detach()[: count * sketch.WIDTH].view(count, -1)
     # Torch would mark the storage as shared with NumPy if it handed the array out itself.
-    found = scan(np.from_dlpack(block.view(torch.uint8)), sketcher.weights(first, count).numpy(), identity, bag)
-    term, total, bagged, columns, sums = found
+    array = np.from_dlpack(block.view(torch.uint8))
+    term, total, bagged, columns, sums = scan(array, sketcher.weights(first, count).numpy(), identity, bag)
     if not np.abs(term).max() < _SUSPECT:
         return 0
     sketcher.add(torch.from_numpy(term))
