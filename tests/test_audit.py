@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from recorded import measure_op
 from safetensors import safe_open
 
 import precaudit
 from precaudit import UsageError, audit
-from precaudit.capture.measure import measure_op
 from precaudit.emulate import orders
 from precaudit.numerics.exact import exact_dots, exact_sums
 

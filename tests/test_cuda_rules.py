@@ -9,6 +9,7 @@ import stand_ins
 import torch
 import torch.nn.functional as F
 from common import gap
+from recorded import measure_op
 from safetensors import safe_open
 from stand_ins import visible
 from torch import nn
@@ -17,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture.escapes import patched
-from precaudit.capture.measure import measure_op
 
 aten = torch.ops.aten
 H100 = safe_open(Path(__file__).parent / "data" / "h100_vectors.safetensors", "pt")

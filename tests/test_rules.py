@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from op_cases import CASES, DTYPES, KEPT_IN_16_BITS
+from recorded import measure_op
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import precaudit
-from precaudit.capture.measure import measure_op
 from precaudit.numerics.formats import dtype_name
 
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precaudit import _torch
 from precaudit.capture import allocation
-from precaudit.capture.tally import READINGS, Sample, plausible_error, tally
+from precaudit.capture.tally import READINGS, Sample, plausible_error
 from precaudit.numerics.formats import FORMATS, FP32, find_format
 from precaudit.numerics.rounding import shorten
-from precaudit.records.ops import OpRecord, Phase, Site
+from precaudit.records.ops import Site
 from precaudit.rules import rule_for
 from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported
@@ -250,15 +249,3 @@ def _flat(tensor: Tensor) -> Tensor:
     if tensor.element_size() == 1:
         return tensor.float()
     return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor
-
-
-def measure_op(func: Any, args: Any, kwargs: dict[str, Any] | None, observed: Any) -> list[OpRecord]:
-    """Records, over every element, of what one op is said to have returned on `args`. It is not rerun."""
-    call = Call.bind(func, args, kwargs)
-    rule = rule_for(call.op)
-    call = rule.resolve(call) if rule.resolve else call
-    site = Site(call.op.name, "", "", 0, Phase.FORWARD, 0)
-    with _torch.unobserved():
-        results = call.results(observed, rule.outputs or call.op.returns, ())
-        found = references(cut(call, rule, True), rule, results)
-        return tally([sample(site, i, n, f, results[n], None, call, False) for i, (n, f) in enumerate(found)])
