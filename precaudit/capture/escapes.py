@@ -10,7 +10,9 @@ from torch import Tensor
 
 from precaudit import _torch
 from precaudit.capture import memory
+from precaudit.capture.branches import is_compared
 from precaudit.capture.provenance import Provenance
+from precaudit.capture.sites import user_frame
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import Site
@@ -54,7 +56,11 @@ class Escapes:
                 self._remember(real, true)
             escaped = pairs[0] if len(pairs) == 1 else None
         dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
-        node = Node(site, Role.ESCAPE, (entry.node,), (), "out", dtype, shape, flips=flips, escaped=escaped)
+        frame = user_frame() if escaped and tensor.is_floating_point() else None
+        notes = (("compared", True),) if frame and is_compared(frame) else ()
+        node = Node(
+            site, Role.ESCAPE, (entry.node,), notes, "out", dtype, shape, flips=flips, escaped=escaped
+        )
         provenance.ledger.add_node(node)
 
     def returned(self, call: Call) -> Call:

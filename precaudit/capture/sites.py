@@ -45,6 +45,14 @@ def _classify(file: str) -> _Frame:
     return _Frame.LIBRARY if standard else _Frame.USER
 
 
+def user_frame() -> FrameType | None:
+    """The innermost frame outside torch, precaudit and the standard library."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _classify(frame.f_code.co_filename) is not _Frame.USER:
+        frame = frame.f_back
+    return frame
+
+
 class Place(NamedTuple):
     module: str
     file: str

@@ -38,7 +38,10 @@ class Node(Record):
     inputs: tuple[int, ...]
     """Keys of the nodes that last wrote the storages that the op read."""
     arguments: tuple[tuple[str, Argument], ...]
-    """The op's scalar arguments, defaults included; sizes, dtypes and devices left out."""
+    """The op's scalar arguments, defaults included; sizes, dtypes and devices left out.
+
+    An escaped float has `("compared", True)` if the calling code tests it against a threshold.
+    """
     output: str
     dtype: str
     shape: tuple[int, ...]

@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from precaudit.diagnose.compare import boundaries, causes, choices, drift, escapes, evidence, inputs, voids
+from precaudit.diagnose.compare import (
+    boundaries,
+    branches,
+    causes,
+    choices,
+    drift,
+    escapes,
+    evidence,
+    inputs,
+    voids,
+)
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Scene
 from precaudit.diagnose.compare.mismatch import Mismatch
@@ -138,6 +148,7 @@ def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
         or voids.rounded_constant(scene)
         or voids.rounded_scalar(scene)
         or drift.rounded_settings(scene)
+        or branches.branched(scene)
     )
     return (
         void
