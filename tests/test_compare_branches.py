@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from common import autocast, data, loss_of, net
+from common import autocast, data, loss_of, net, traced_fit
+from compare_kit import Apply
 
 import precaudit
 from precaudit import compare
@@ -93,3 +94,17 @@ def test_logging_does_not_hide_a_wrong_schedule():
 
     diff = compare(train(logging(False), None, steps=4), train(logging(True), torch.bfloat16, steps=4))
     assert (diff.verdict, diff.cause) == ("different_math", "different_arguments")
+
+
+@pytest.mark.parametrize("settled", [torch.equal, torch.allclose])
+def test_a_loop_that_rounding_ends_sooner(settled):
+    def solve(h):
+        z = h * 0
+        for _ in range(50):
+            z, last = torch.tanh(0.5 * z + h), z
+            if settled(z, last):
+                break
+        return z
+
+    diff = compare(*(traced_fit(net(act=Apply(solve)), data(), dtype=d) for d in (None, torch.bfloat16)))
+    assert diff.verdict == "undetermined" and diff.origin.op == f"aten.{settled.__name__}"

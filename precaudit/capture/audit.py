@@ -97,6 +97,10 @@ class Audit:
     def finish(self, returned: Any) -> None:
         rule, provenance = self.rule, self.provenance
         results = rule.results(self.call, returned)
+        if isinstance(returned, bool) and not self.written:
+            if not self.exact and not provenance.own_only:
+                self.escapes.decided(self.site, self.inputs, returned, self._shadow_call().run())
+            return
         if not results:
             for tensor in self.call.tensors():
                 self.escapes.left(tensor, self.site)

@@ -63,6 +63,12 @@ class Escapes:
         )
         provenance.ledger.add_node(node)
 
+    def decided(self, site: Site, inputs: tuple[int, ...], real: bool, true: bool) -> None:
+        """Note the answer of an op such as `allclose`, and the one that the shadows give."""
+        escaped, flips = (float(real), float(true)), int(real != true)
+        node = Node(site, Role.ESCAPE, inputs, (), "out", "bool", (), flips=flips, escaped=escaped)
+        self.provenance.ledger.add_node(node)
+
     def returned(self, call: Call) -> Call:
         """The call with each float that escaped earlier replaced by its shadow."""
         if not self.shadows:

@@ -44,19 +44,45 @@ def flipped_escape(scene: Scene, steps: list[StepResults]) -> Outcome | None:
     return None
 
 
+def returned_size(scene: Scene) -> Outcome | None:
+    """Rounding changed a tensor's size, which Python can read unseen, and an op's arguments differ by it."""
+    for index, side in enumerate(scene.sides):
+        scalars = {pair[index] for change in scene.changes for _, *pair in change.arguments}
+        for ref, node in side.run.nodes():
+            sizes = (*node.shape, math.prod(node.shape)) if node.forced and side.before(ref) else ()
+            if any(size and (size in scalars or 1 / size in scalars) for size in sizes):
+                return undetermined(
+                    "rounding changed the size of a result, and the runs part at an op that takes that size",
+                    "Count with tensors (mask.sum()), or compare the two programs in fp32.",
+                    Origin.at(side.run, ref),
+                    f"{node.site.op} gives shape {node.shape}, which rounding changed",
+                )
+    return None
+
+
 def _choices(scene: Scene, index: int) -> list[Ref]:
     """The integers and booleans that left for Python before the runs parted."""
     side, crossing = scene.sides[index], scene.first_crossing
     timed = side.run.ranks == 1 and not side.sliced
     parted = crossing.first_apart(index, scene.scale) if crossing and timed else None
+    loops = _repeated_in(scene)  # a loop decides to stop only after it has computed its result
     return [
         ref
         for ref, node in side.run.nodes()
         if node.role is Role.ESCAPE
         and "float" not in node.dtype
-        and side.before(ref)
-        and (parted is None or ref[0] < parted)
+        and (
+            (side.before(ref) and (parted is None or ref[0] < parted))
+            or (node.dtype == "bool" and (node.site.module, node.site.step) in loops)
+        )
     ]
+
+
+def _repeated_in(scene: Scene) -> set[tuple[str, int]]:
+    """The modules and step, if the runs differ only in how often they execute ops that both have."""
+    ours, theirs = ({programs.signature(side.run.node(ref)) for ref in side.steps} for side in scene.sides)
+    sites = (scene.b.site(c.b) if c.b else scene.a.site(c.a) for c in scene.changes)  # type: ignore[arg-type]
+    return {(site.module, site.step) for site in sites} if ours == theirs else set()
 
 
 def _flipped(run: Run, ref: Ref) -> bool:

@@ -78,6 +78,14 @@ class Scene:
         crossing = self.first_crossing
         return (crossing.gap(self.scale), crossing.error) if crossing else self.pooled_gap()
 
+    def effect(self) -> float:
+        """The shadows' relative gap. Where only parameters differ, it is relative to their update."""
+        apart = self.now.disagreeing
+        if any(result.kind is not Kind.PARAMETER for result in apart):
+            return self.nearest_gap()[0]
+        moved = math.hypot(*(result.moved(self.a) for result in apart))
+        return math.hypot(*(result.gap.shadow or 0 for result in apart)) / moved if moved else math.inf
+
     def _gradient_factor(self) -> float | None:
         """The one factor by which all of b's gradients exceed a's, if there is one."""
         gradients = self.now.of_kind(Kind.GRADIENT)

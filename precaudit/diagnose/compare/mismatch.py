@@ -7,6 +7,7 @@ from precaudit.diagnose.compare import gaps
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Side
 from precaudit.diagnose.compare.outcome import Origin, Outcome, undetermined
+from precaudit.numerics.formats import find_format
 from precaudit.records.comparison import Verdict
 from precaudit.records.values import Observation
 
@@ -32,7 +33,12 @@ class Mismatch:
         return Origin(self.side.run.label, self.seen.site)
 
     def different(self) -> Outcome:
-        return Outcome(Verdict.DIFFERENT_INPUTS, f"{self.what} differ", self.origin, self.detail, self.remedy)
+        reason, opening, fmt = f"{self.what} differ", None, find_format(self.seen.value.dtype)
+        if fmt and 0 < self.gap <= 4 * fmt.eps:
+            reason += f" by only {self.gap:.1e}, as rounding in their preparation can cause"
+            opening = "Different inputs"
+        verdict = Verdict.DIFFERENT_INPUTS
+        return Outcome(verdict, reason, self.origin, self.detail, self.remedy, opening=opening)
 
     def unclear(self) -> Outcome:
         reason = f"the results differ, and {self.what} cannot be shown to be the same"

@@ -32,6 +32,8 @@ class Outcome:
     evidence: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    opening: str | None = None
+    """Starts that sentence, where the verdict's usual words would claim too much."""
 
 
 def undetermined(

@@ -52,6 +52,12 @@ def comes_from(scalar: float, escaped: float) -> bool:
     return any(math.isclose(x, float(f"{x:.2g}"), rel_tol=1e-5) for x in multiples)
 
 
+def is_rounded_from(scalar: float, escaped: float) -> bool:
+    """Whether the scalar is the escaped number after `round`, with three digits or more left."""
+    rounded = [float(f"{escaped:.{digits}g}") for digits in range(2, 8)]
+    return scalar != rounded[0] and scalar in rounded
+
+
 def follows(scalars: tuple[float, float], escaped: tuple[float, float]) -> bool:
     """Whether the ratio of two scalars is that of two escaped numbers to the power ±1/2, ±1 or ±2.
 

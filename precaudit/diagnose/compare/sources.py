@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from precaudit.diagnose.compare import gaps
+from precaudit.diagnose.compare import gaps, programs
 from precaudit.diagnose.compare.gaps import Relation
 from precaudit.diagnose.compare.locate import Scene, Side
 from precaudit.diagnose.compare.mismatch import Mismatch, gap_of, touches
@@ -76,6 +76,7 @@ def _continued(side: Side, phase: Phase) -> list[Observation]:
         earlier
         for ref in side.cone
         if run.site(ref).phase is phase
+        and not programs.is_copy(run.node(ref))
         and run.site(ref).op.endswith("_" if phase is Phase.OPTIMIZER else "aten.add_")
         for earlier in run.inputs(ref)[: None if "_fused" in run.site(ref).op else 1]
     }

@@ -11,6 +11,7 @@ from precaudit.diagnose.compare import (
     escapes,
     evidence,
     inputs,
+    round_trips,
     voids,
 )
 from precaudit.diagnose.compare.gaps import Relation
@@ -89,7 +90,20 @@ def _hidden(scene: Scene) -> tuple[str, ...]:
     origin, difference = origin_of(scene)
     where = f" It starts at {origin.site}: {difference}." if origin else ""
     said = f"The shadows of {apart} differ: the runs compute different things, and rounding hides it.{where}"
+    if apart and (void := _voided(scene)):
+        said = f"The shadows of {apart} differ, which proves nothing: {void.reason}."
     return (said,) if apart else ()
+
+
+def _voided(scene: Scene) -> Outcome | None:
+    return (
+        round_trips.reloaded(scene)
+        or voids.unaudited(scene)
+        or voids.rounded_constant(scene)
+        or voids.rounded_scalar(scene)
+        or round_trips.as_scalar(scene)
+        or round_trips.as_tensor(scene)
+    )
 
 
 def _doubt(a: Run, b: Run, steps: list[StepResults]) -> Outcome | None:
@@ -119,6 +133,8 @@ def _doubt(a: Run, b: Run, steps: list[StepResults]) -> Outcome | None:
 
 def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
     """Why the shadows disagree: inputs, randomness, rounding that reached them, and only then mathematics."""
+    if reloaded := round_trips.reloaded(scene):
+        return reloaded
     mismatches = inputs.mismatches(scene)
     by_relation = {mismatch.relation: mismatch for mismatch in reversed(mismatches)}
     if different := by_relation.get(Relation.DIFFERENT):
@@ -148,7 +164,10 @@ def _explain(scene: Scene, steps: list[StepResults]) -> Outcome:
         or voids.rounded_constant(scene)
         or voids.rounded_scalar(scene)
         or drift.rounded_settings(scene)
+        or round_trips.as_scalar(scene)
+        or round_trips.as_tensor(scene)
         or branches.branched(scene)
+        or choices.returned_size(scene)
     )
     return (
         void
@@ -176,7 +195,9 @@ def _made_inside(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> 
         if node.role is Role.ESCAPE and made and ref[1] == made[1] and ref < made
     ]
     if "float" not in mismatch.seen.value.dtype:
-        return choices.flipped_escape(scene, steps) if left else None
+        if not left or not made:
+            return None
+        return choices.flipped_escape(scene, steps) or round_trips.as_indices(scene, mismatch, made)
     error = max((run.error(source) for ref, node in left for source in run.inputs(ref)), default=0.0)
     if 0 < mismatch.gap <= 100 * error:
         reason = (
@@ -193,7 +214,8 @@ def _made_inside(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> 
 
 def _too_close(scene: Scene, steps: list[StepResults]) -> Outcome:
     """A gap barely over the tolerance is settled by an op's arguments, or not at all."""
-    if scene.changes and scene.changes[0].arguments and not escapes.escaped_scalar(scene, steps):
+    settled = scene.changes and scene.changes[0].arguments
+    if settled and not (escapes.escaped_scalar(scene, steps) or _voided(scene)):
         return _other_mathematics(scene)
     worst = max(scene.now.results, key=lambda result: result.gap.excess)
     return undetermined(
@@ -282,7 +304,7 @@ def _record(
     return ComparisonRecord(
         verdict=outcome.verdict,
         basis=outcome.basis,
-        summary=f"{_OPENINGS[outcome.verdict]}: {outcome.reason}.",
+        summary=f"{outcome.opening or _OPENINGS[outcome.verdict]}: {outcome.reason}.",
         cause=outcome.cause,
         origin=outcome.origin.site if outcome.origin else None,
         origin_run=outcome.origin.run if outcome.origin else None,

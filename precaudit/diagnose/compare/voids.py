@@ -212,13 +212,21 @@ def rounded_constant(scene: Scene) -> Outcome | None:
 def rounded_scalar(scene: Scene) -> Outcome | None:
     """A setting that one run gives as a Python number, and the other reads from a tensor."""
     pairs = [(x, y) for change in scene.changes for _, x, y in change.arguments]
-    if not pairs or not all(is_rounding(*pair) for pair in pairs):
-        return None
-    if scene.nearest_gap()[0] > PLAUSIBLE * max(abs(x / y - 1) for x, y in pairs):  # type: ignore[operator]
+    if pairs and all(is_rounding(*pair) for pair in pairs):
+        explained = scene.nearest_gap()[0] <= PLAUSIBLE * max(abs(x / y - 1) for x, y in pairs)  # type: ignore[operator]
+    else:
+        explained = _has_fp32_scalar(scene) and scene.effect() <= 4 * FP32.eps
+    if not explained:
         return None
     return undetermined(
-        "a number in one run is the other's, rounded where the shadow could not see, and the gap is small "
+        "a number in one run was rounded where the shadow could not see, and the gap is small "
         "enough to come from that",
         "Give that number in the same way in both runs: as a Python float, or in an fp64 tensor.",
         *origin_of(scene),
     )
+
+
+def _has_fp32_scalar(scene: Scene) -> bool:
+    """Whether an op that differs takes a number that was computed in fp32, as NumPy's `float32` are."""
+    refs = ((run, ref) for c in scene.changes for run, ref in ((scene.a, c.a), (scene.b, c.b)) if ref)
+    return any(is_rounding(x, x) for run, ref in refs for _, x in run.node(ref).arguments)

@@ -1,0 +1,152 @@
+"""Where a run's own values may have left torch and come back in a form that cannot be followed.
+
+The evidence is circumstantial, so it only ever withholds a verdict.
+"""
+
+import math
+from collections.abc import Iterator
+
+from precaudit.diagnose.compare import programs
+from precaudit.diagnose.compare.locate import Scene, Side
+from precaudit.diagnose.compare.mismatch import Mismatch
+from precaudit.diagnose.compare.outcome import Origin, Outcome, undetermined
+from precaudit.diagnose.compare.runs import Ref, Run
+from precaudit.diagnose.compare.scalars import is_computed, is_rounded_from
+from precaudit.diagnose.compare.voids import PLAUSIBLE
+from precaudit.numerics.formats import FP32
+from precaudit.records.graph import Role
+from precaudit.records.ops import Phase
+from precaudit.records.values import RESULTS, Kind
+
+_MOST = 1e-2
+"""A larger error is that of a value which is only noise, and excuses no more than this."""
+
+
+def as_scalar(scene: Scene) -> Outcome | None:
+    """A number that only one run has, next to where values left whose rounding would explain the gap."""
+    if not scene.changes:
+        return None
+    left = [_floats_that_left(side) for side in scene.sides]
+    theirs = [{x for ref in side.suspects for x in _scalars(side.run, ref)} for side in scene.sides[::-1]]
+    found = [
+        (side.run, ref, source, error)
+        for side, sources, known in zip(scene.sides, left, theirs, strict=True)
+        for ref in side.steps
+        for x in set(_scalars(side.run, ref)) - known
+        for source in sources
+        if (error := _carried(side.run, source, ref, x)) is not None
+    ]
+    error = max((item[3] for item in found), default=0.0)
+    if not found or scene.effect() > PLAUSIBLE * max(FP32.eps, min(error, _MOST)):
+        return None
+    run, ref, source, _ = max(found, key=lambda item: (-item[1][0], item[2]))
+    return undetermined(
+        "the runs part at a Python number that may carry the rounding of values that left torch before it",
+        "Compute that number with tensors, without .item(), .tolist() or NumPy.",
+        Origin.at(run, ref),
+        f"values left at {run.site(source)}; their error, up to {error:.1e}, would explain the gap",
+    )
+
+
+def reloaded(scene: Scene) -> Outcome | None:
+    """A run reads back bits that it has computed, as from a checkpoint, and so loses their shadow."""
+    for side in scene.sides[::-1]:
+        run = side.run
+        own = {
+            seen.value.digest
+            for trace in run.traces.values()
+            for seen in trace.observations
+            if seen.kind in RESULTS and seen.site.step <= scene.step
+        }
+        for seen in run.seen(Kind.SOURCE).get("", []):
+            if seen.value.digest not in own or not seen.value.bag:
+                continue
+            for ref in side.suspects.intersection(run.refs([seen])):
+                earlier = (r for r, op in run.ops.items() if r < ref and op.shape == seen.value.shape)
+                error = max(map(run.error, earlier), default=0.0)
+                if error and scene.pooled_gap()[0] <= PLAUSIBLE * min(error, _MOST):
+                    return undetermined(
+                        f"run {run.label} seems to read its own results back from a file or from NumPy, "
+                        "where the shadow takes over their rounding",
+                        "End the trace before saving, and start another after loading.",
+                        Origin.at(run, ref),
+                        f"a new {seen.value.dtype} tensor of shape {seen.value.shape} has a result's bits",
+                    )
+    return None
+
+
+def as_tensor(scene: Scene) -> Outcome | None:
+    """A tensor that only one run has, first read after values left whose rounding would explain the gap."""
+    for side, other in (scene.sides[::-1], scene.sides):
+        run, known = side.run, {seen.value.digest for seen in other.run.seen(Kind.SOURCE).get("", [])}
+        lone = [
+            seen
+            for seen in run.seen(Kind.SOURCE).get("", [])
+            if seen.value.digest not in known and "float" in seen.value.dtype
+        ]
+        for ref in sorted(side.suspects.intersection(run.refs(lone))):
+            for source in _arrays_before(side, ref):
+                if scene.effect() <= PLAUSIBLE * min(_error(run, source), _MOST):
+                    return undetermined(
+                        f"run {run.label} reads a tensor that may have been computed outside torch from its "
+                        "own rounded values, and the gap is small enough to come from that",
+                        "Keep that computation in PyTorch, where the shadow can follow it.",
+                        Origin.at(run, ref),
+                        f"values left at {run.site(source)}",
+                    )
+    return None
+
+
+def as_indices(scene: Scene, mismatch: Mismatch, made: Ref) -> Outcome | None:
+    """Integers that differ may have been chosen outside torch from rounded values, as a matching is."""
+    run, outputs = mismatch.side.run, scene.now.of_kind(Kind.OUTPUT)
+    if outputs and all(result.gap.identical for result in outputs):
+        return None
+    if not (sources := _arrays_before(mismatch.side, made)):
+        return None
+    return undetermined(
+        "integers differ that may have been chosen, outside torch, from values with other rounding",
+        "Make that choice with tensors (argsort, topk), or give both runs the same one.",
+        mismatch.origin,
+        f"{mismatch.detail}; values left at {run.site(sources[0])}",
+    )
+
+
+def _arrays_before(side: Side, ref: Ref) -> list[Ref]:
+    """Where several floats left at once, earlier in a node's step. The latest comes first."""
+    run, step = side.run, side.run.site(ref).step
+    return [
+        source
+        for source in reversed(_floats_that_left(side))
+        if source < ref and run.site(source).step == step and math.prod(run.node(source).shape) > 1
+    ]
+
+
+def _floats_that_left(side: Side) -> list[Ref]:
+    return [
+        ref
+        for ref, node in side.run.nodes()
+        if node.role is Role.ESCAPE and "float" in node.dtype and side.before(ref)
+    ]
+
+
+def _scalars(run: Run, ref: Ref) -> Iterator[float]:
+    return (x for _, x in programs.signature(run.node(ref))[1] if isinstance(x, float))
+
+
+def _carried(run: Run, source: Ref, ref: Ref, scalar: float) -> float | None:
+    """The error that a scalar would have from values that left, if it can have come from them.
+
+    The module and phase must match, so that a logged loss casts no doubt on a layer or an optimizer.
+    """
+    here, there, escaped = run.site(ref), run.site(source), run.node(source).escaped
+    same_phase = here.phase is there.phase or (there.phase, here.phase) == (Phase.FORWARD, Phase.BACKWARD)
+    if source > ref or not same_phase or (here.module, here.step) != (there.module, there.step):
+        return None
+    if escaped and escaped[1] and is_rounded_from(scalar, escaped[0]):
+        return abs(scalar / escaped[1] - 1)
+    return _error(run, source) if is_computed(scalar) else None
+
+
+def _error(run: Run, source: Ref) -> float:
+    return max(map(run.error, run.inputs(source)), default=0.0)

@@ -1,0 +1,154 @@
+"""Values that leave torch and come back in a form that the shadow cannot follow."""
+
+import io
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from common import autocast, data, net, traced_fit
+from compare_kit import BF16, Apply
+
+import precaudit
+from precaudit import compare
+
+
+def train(dtype=None, *, loss=F.cross_entropy, before=None, after=None, kind=torch.optim.AdamW, **options):
+    model, (x, y) = net(), data()
+    optimizer = kind(model.parameters(), **{"lr": 1e-2, **options})
+    with precaudit.trace(model, quiet=True) as run:
+        for _ in range(2):
+            optimizer.zero_grad()
+            with autocast(dtype):
+                out = model(x)
+            value = loss(out.float(), y)
+            value.backward()
+            value.item()
+            if before:
+                before(model)
+            optimizer.step()
+            if after:
+                after(model)
+    return run
+
+
+def clip(model):
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def clip_by(norm_of, limit=0.1):
+    def by_hand(model):
+        norm = norm_of([p.grad for p in model.parameters()])
+        for p in model.parameters():
+            p.grad *= limit / (norm + 1e-6)
+
+    return by_hand
+
+
+def in_python(grads):
+    return math.sqrt(sum(g.square().sum().item() for g in grads))
+
+
+def in_numpy(grads):
+    return float(np.linalg.norm(np.concatenate([g.numpy().ravel() for g in grads])))
+
+
+@pytest.mark.parametrize("dtype", [None, BF16])
+@pytest.mark.parametrize("norm_of", [in_python, in_numpy])
+def test_clipping_outside_torch(norm_of, dtype):
+    reference = train(before=clip)
+    diff = compare(reference, train(dtype, before=clip_by(norm_of)))
+    assert diff.verdict == "identical" or (diff.verdict, diff.origin.op) == ("undetermined", "aten.mul_")
+    assert compare(reference, train(dtype, before=clip_by(norm_of, 0.15))).verdict == "different_math"
+
+
+@pytest.mark.parametrize(("lr", "verdict"), [(1e-2, "undetermined"), (2e-2, "different_math")])
+def test_an_optimizer_that_computes_its_rate_in_python(lr, verdict):
+    adafactor = torch.optim.Adafactor
+    diff = compare(train(kind=adafactor), train(BF16, kind=adafactor, foreach=True, lr=lr))
+    assert diff.verdict == verdict
+
+
+def test_a_logged_norm_does_not_hide_a_small_change_in_the_optimizer():
+    def log(model):
+        in_python([p.grad for p in model.parameters()])
+
+    assert compare(train(before=log), train(BF16, before=log, eps=2e-8)).verdict == "different_math"
+
+
+def test_a_number_that_python_rounded():
+    def normalised(out, y):
+        loss = F.cross_entropy(out, y)
+        return loss / round(loss.item(), 5)
+
+    assert compare(train(loss=normalised), train(BF16, loss=normalised)).verdict == "undetermined"
+
+
+@pytest.mark.parametrize(("square", "verdict"), [(3, "undetermined"), (3.001, "different_math")])
+def test_a_constant_that_numpy_computed_in_fp32(square, verdict):
+    scale = float(1 / np.sqrt(np.float32(square)))
+    a = train(loss=lambda out, y: F.cross_entropy(out / math.sqrt(3), y))
+    assert compare(a, train(BF16, loss=lambda out, y: F.cross_entropy(out * scale, y))).verdict == verdict
+
+
+def through_a_file(model):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+
+def through_numpy(model):
+    model.load_state_dict({name: torch.tensor(x.numpy().copy()) for name, x in model.state_dict().items()})
+
+
+@pytest.mark.parametrize("reload", [through_a_file, through_numpy])
+def test_state_that_is_saved_and_loaded_inside_the_trace(reload):
+    for first in (None, reload):
+        diff = compare(train(after=first), train(BF16, after=reload))
+        assert diff.verdict == "undetermined" and "its own results" in diff.summary
+    same = compare(train(), train(after=reload))
+    assert same.verdict == "identical" and "proves nothing" in same.warnings[0]
+
+
+def test_loading_other_weights_is_no_round_trip():
+    def loading(seed):
+        state = net(seed=seed).state_dict()
+        return lambda model: model.load_state_dict(state)
+
+    assert compare(train(after=loading(1)), train(BF16, after=loading(2))).verdict == "different_inputs"
+
+
+@pytest.mark.parametrize(("function", "verdict"), [(np.tanh, "undetermined"), (np.exp, "different_math")])
+def test_a_layer_that_numpy_computes(function, verdict):
+    def run(act, dtype):
+        model = net(act=Apply(act))
+        with torch.no_grad(), precaudit.trace(model, quiet=True) as traced, autocast(dtype):
+            model(data()[0])
+        return traced
+
+    b = run(lambda h: torch.from_numpy(function(h.float().numpy())), BF16)
+    assert compare(run(torch.tanh, None), b).verdict == verdict
+
+
+def test_a_size_that_python_read():
+    def scaled(out, y):
+        return F.cross_entropy(out, y) / len(out.detach().unique())
+
+    diff = compare(train(loss=scaled), train(BF16, loss=scaled))
+    assert diff.verdict == "undetermined" and "unique" in diff.origin.op
+
+
+def test_indices_that_numpy_chose():
+    def easiest_half(out, y):
+        losses = F.cross_entropy(out, y, reduction="none")
+        chosen = torch.tensor(np.argsort(losses.detach().numpy())[:32].tolist())
+        return losses[chosen] @ torch.linspace(0, 0.1, 32)
+
+    diff = compare(train(loss=easiest_half), train(BF16, loss=easiest_half))
+    assert diff.verdict == "undetermined" and "outside torch" in diff.summary
+
+
+def test_inputs_that_differ_in_their_last_bits_are_not_called_more_than_that():
+    x, y = data()
+    diff = compare(traced_fit(net(), (x, y)), traced_fit(net(), (x / 3 * 3 + 1 - 1, y)))
+    assert diff.verdict == "different_inputs" and diff.summary.startswith("Different inputs")
