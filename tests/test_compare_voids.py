@@ -297,3 +297,32 @@ def test_cancellation_in_fp64_is_not_a_bug():
     by_formula = traced_call(lambda: x.square().mean() - x.mean() ** 2)
     assert compare(traced_call(lambda: x.var(correction=0)), by_formula).verdict == "undetermined"
     assert compare(traced_call(lambda: x.var()), traced_call(lambda: x.std())).verdict == "different_math"
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda h, wrong: h.view(-1, 6 + 2 * wrong, 8 - 2 * wrong).softmax(2).flatten(1),
+        lambda h, wrong: torch.layer_norm(h, h.shape[1 - wrong :]),
+        lambda h, wrong: torch.arange(wrong, 48 + wrong) / 48,
+    ],
+    ids=["heads", "normalised dimensions", "positions"],
+)
+def test_rounded_weights_do_not_hide_another_size(term):
+    def run(wrong, dtype):
+        return traced_fit(net(act=Apply(lambda h: h + 0.01 * term(h, wrong))).to(dtype).float(), data())
+
+    right = compare(run(0, torch.float32), run(0, BF16))
+    assert right.verdict == "reduced_precision" and right.summary.startswith("Rounding, to judge by the ops")
+    assert compare(run(0, torch.float32), run(1, BF16)).verdict == "undetermined"
+
+
+def test_rounded_weights_may_route_other_rows():
+    def routed(h):
+        chosen = (h.flatten() > 0).nonzero()[:, 0]
+        return h + 0.01 * h.flatten()[chosen].sum() / 6000
+
+    a, b = (traced_fit(net(act=Apply(routed)).to(d).float(), data(256)) for d in (torch.float32, BF16))
+    sizes = [{op.shape for op in run.ops if op.site.op == "aten.index"} for run in (a, b)]
+    assert sizes[0] != sizes[1]
+    assert compare(a, b).verdict == "reduced_precision"

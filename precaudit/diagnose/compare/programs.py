@@ -106,8 +106,11 @@ def _without_twin(run: Run, refs: list[Ref], other: Run, others: list[Ref], coun
     return left
 
 
-def shapes_of(run: Run, names: dict[Ref, str]) -> dict[Ref, int]:
-    """For each node, a hash of the expression that computed it. The nodes in `names` are its named leaves."""
+def shapes_of(run: Run, names: dict[Ref, str], *, sized: bool = False) -> dict[Ref, int]:
+    """For each node, a hash of the expression that computed it. The nodes in `names` are its named leaves.
+
+    If the runs have no reason to differ in sizes, the hash is `sized`, and holds those too.
+    """
     found: dict[Ref, int] = {}
     for ref, node in run.nodes():
         terms = [found[earlier] for earlier in run.inputs(ref)]
@@ -122,8 +125,13 @@ def shapes_of(run: Run, names: dict[Ref, str]) -> dict[Ref, int]:
             # A cast changes the order in which autograd adds up a tensor's gradients.
             found[ref] = terms[0] + sum(terms[1:] or terms)
         else:
-            found[ref] = hash((signature(node), node.output, inputs))
+            found[ref] = hash((signature(node), node.output, inputs, _sizes(node) if sized else ()))
     return found
+
+
+def _sizes(node: Node) -> tuple[object, ...]:
+    workspace = node.output.startswith("_") and len(node.shape) < 2
+    return () if workspace else (node.shape, node.arguments if op_name(node) == "arange" else ())
 
 
 def show(value: Argument, other: Argument = None) -> str:

@@ -301,10 +301,13 @@ def _record(
     scale = scene.scale if scene else (top and boundaries.uniform_scale(top)) or 1.0
     if outcome.verdict is Verdict.UNDETERMINED:
         outcome = replace(outcome, basis=Basis.NONE)
+    opening = outcome.opening or _OPENINGS[outcome.verdict]
+    if outcome.basis is Basis.STRUCTURE and outcome.verdict in EQUIVALENT:
+        opening = "Rounding, to judge by the ops"
     return ComparisonRecord(
         verdict=outcome.verdict,
         basis=outcome.basis,
-        summary=f"{outcome.opening or _OPENINGS[outcome.verdict]}: {outcome.reason}.",
+        summary=f"{opening}: {outcome.reason}.",
         cause=outcome.cause,
         origin=outcome.origin.site if outcome.origin else None,
         origin_run=outcome.origin.run if outcome.origin else None,

@@ -22,6 +22,7 @@ from precaudit.records.values import Kind
 
 PLAUSIBLE = 16
 """How many times a run's own error one more rounding of the same format may cost."""
+_SIZED_BY_VALUES = ("nonzero", "index", "masked_select", "unique", "bincount", "repeat_interleave")
 
 
 def by_structure(scene: Scene, steps: list[StepResults], why: str, **changes: object) -> Outcome:
@@ -37,9 +38,11 @@ def by_structure(scene: Scene, steps: list[StepResults], why: str, **changes: ob
 def same_program(scene: Scene, steps: list[StepResults]) -> bool:
     """Whether every result is the same expression of the starting values in both runs."""
     shapes = []
+    regrouped = any(step.alignment.regrouped for step in steps)
+    sized = not (regrouped or _values_may_set_sizes(scene.a) or _values_may_set_sizes(scene.b))
     for run in (scene.a, scene.b):
         names = {ref: name for name, seen in run.seen(Kind.START).items() for ref in run.refs(seen)}
-        shapes.append(programs.shapes_of(run, names))
+        shapes.append(programs.shapes_of(run, names, sized=sized))
     if any(run.summarised(step.step) for run in (scene.a, scene.b) for step in steps):
         return False
     if any(scene.a.steps[step.step].views != scene.b.steps[step.step].views for step in steps):
@@ -49,6 +52,18 @@ def same_program(scene: Scene, steps: list[StepResults]) -> bool:
         == [shapes[1][ref] for ref in scene.b.refs(result.b)]
         for step in steps
         for result in step.results
+    )
+
+
+def _values_may_set_sizes(run: Run) -> bool:
+    """Whether an op or Python reads integers that depend on the weights, as routing to experts does."""
+    return any(
+        node.forced
+        or (
+            (node.role is Role.ESCAPE or programs.op_name(node).lstrip("_").startswith(_SIZED_BY_VALUES))
+            and any(r in run.derived and "float" not in run.node(r).dtype for r in (ref, *run.inputs(ref)))
+        )
+        for ref, node in run.nodes()
     )
 
 
