@@ -77,6 +77,16 @@ def test_a_logged_norm_does_not_hide_a_small_change_in_the_optimizer():
     assert compare(train(before=log), train(BF16, before=log, eps=2e-8)).verdict == "different_math"
 
 
+def test_a_logged_loss_does_not_hide_a_constant_that_was_used_before_it():
+    def run(smoothing, dtype):
+        def loss_fn(model, batch):
+            return F.cross_entropy(model(batch[0]).float(), batch[1], label_smoothing=smoothing)
+
+        return traced_fit(net(), data(), parts=2, dtype=dtype, loss_fn=loss_fn)
+
+    assert compare(run(0, None), run(1e-5 / 3, BF16)).verdict == "different_math"
+
+
 def test_a_number_that_python_rounded():
     def normalised(out, y):
         loss = F.cross_entropy(out, y)

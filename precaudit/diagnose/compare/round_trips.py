@@ -15,7 +15,6 @@ from precaudit.diagnose.compare.scalars import is_computed, is_rounded_from
 from precaudit.diagnose.compare.voids import PLAUSIBLE
 from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Role
-from precaudit.records.ops import Phase
 from precaudit.records.values import RESULTS, Kind
 
 _MOST = 1e-2
@@ -31,8 +30,7 @@ def as_scalar(scene: Scene) -> Outcome | None:
     found = [
         (side.run, ref, source, error)
         for side, sources, known in zip(scene.sides, left, theirs, strict=True)
-        for ref in side.steps
-        for x in set(_scalars(side.run, ref)) - known
+        for x, ref in _first_uses(side, known).items()
         for source in sources
         if (error := _carried(side.run, source, ref, x)) is not None
     ]
@@ -134,14 +132,24 @@ def _scalars(run: Run, ref: Ref) -> Iterator[float]:
     return (x for _, x in programs.signature(run.node(ref))[1] if isinstance(x, float))
 
 
+def _first_uses(side: Side, known: set[float]) -> dict[float, Ref]:
+    """Where the run first takes each of its suspects' scalars that is not `known`. Backward repeats them."""
+    run = side.run
+    found: dict[float, Ref] = {}
+    wanted = {x for ref in side.steps for x in _scalars(run, ref)} - known
+    for ref, _ in run.nodes() if wanted else ():
+        for x in wanted.intersection(_scalars(run, ref)):
+            found.setdefault(x, ref)
+    return found
+
+
 def _carried(run: Run, source: Ref, ref: Ref, scalar: float) -> float | None:
     """The error that a scalar would have from values that left, if it can have come from them.
 
     The module and phase must match, so that a logged loss casts no doubt on a layer or an optimizer.
     """
     here, there, escaped = run.site(ref), run.site(source), run.node(source).escaped
-    same_phase = here.phase is there.phase or (there.phase, here.phase) == (Phase.FORWARD, Phase.BACKWARD)
-    if source > ref or not same_phase or (here.module, here.step) != (there.module, there.step):
+    if source > ref or (here.module, here.phase, here.step) != (there.module, there.phase, there.step):
         return None
     if escaped and escaped[1] and is_rounded_from(scalar, escaped[0]):
         return abs(scalar / escaped[1] - 1)
