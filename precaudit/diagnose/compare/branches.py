@@ -34,11 +34,7 @@ def branched(scene: Scene) -> Outcome | None:
 def _twins(scene: Scene) -> list[_Twins]:
     """One list for each line of b at which floats left before the runs parted."""
     ours, theirs = (
-        [
-            (ref, node.site, *node.escaped)
-            for ref, node in side.run.nodes()
-            if node.escaped and "float" in node.dtype and side.before(ref)
-        ]
+        [(ref, node.site, *node.escaped) for ref in side.floats_left if (node := side.run.node(ref)).escaped]
         for side in scene.sides
     )
     by_step, lines = defaultdict(list), defaultdict(list)

@@ -37,6 +37,15 @@ class Side:
         return ref[0] < self._horizons.get(ref[1], 0)
 
     @cached_property
+    def floats_left(self) -> list[Ref]:
+        """Where floating-point values left torch before that value."""
+        return [
+            ref
+            for ref, node in self.run.nodes()
+            if node.role is Role.ESCAPE and "float" in node.dtype and self.before(ref)
+        ]
+
+    @cached_property
     def _horizons(self) -> dict[int, float]:
         last = {rank: key for key, rank in sorted(self.suspects)}
         if not self.sliced:

@@ -14,7 +14,6 @@ from precaudit.diagnose.compare.runs import Ref, Run
 from precaudit.diagnose.compare.scalars import is_computed, is_rounded_from
 from precaudit.diagnose.compare.voids import PLAUSIBLE
 from precaudit.numerics.formats import FP32
-from precaudit.records.graph import Role
 from precaudit.records.values import RESULTS, Kind
 
 _MOST = 1e-2
@@ -25,13 +24,11 @@ def as_scalar(scene: Scene) -> Outcome | None:
     """A number that only one run has, next to where values left whose rounding would explain the gap."""
     if not scene.changes:
         return None
-    left = [_floats_that_left(side) for side in scene.sides]
-    theirs = [{x for ref in side.suspects for x in _scalars(side.run, ref)} for side in scene.sides[::-1]]
     found = [
         (side.run, ref, source, error)
-        for side, sources, known in zip(scene.sides, left, theirs, strict=True)
-        for x, ref in _first_uses(side, known).items()
-        for source in sources
+        for side, other in (scene.sides, scene.sides[::-1])
+        for x, ref in _first_uses(side, other).items()
+        for source in side.floats_left
         if (error := _carried(side.run, source, ref, x)) is not None
     ]
     error = max((item[3] for item in found), default=0.0)
@@ -84,7 +81,7 @@ def as_tensor(scene: Scene) -> Outcome | None:
         ]
         for ref in sorted(side.suspects.intersection(run.refs(lone))):
             for source in _arrays_before(side, ref):
-                if scene.effect() <= PLAUSIBLE * min(_error(run, source), _MOST):
+                if scene.effect() <= PLAUSIBLE * min(run.input_error(source), _MOST):
                     return undetermined(
                         f"run {run.label} reads a tensor that may have been computed outside torch from its "
                         "own rounded values, and the gap is small enough to come from that",
@@ -115,16 +112,8 @@ def _arrays_before(side: Side, ref: Ref) -> list[Ref]:
     run, step = side.run, side.run.site(ref).step
     return [
         source
-        for source in reversed(_floats_that_left(side))
+        for source in reversed(side.floats_left)
         if source < ref and run.site(source).step == step and math.prod(run.node(source).shape) > 1
-    ]
-
-
-def _floats_that_left(side: Side) -> list[Ref]:
-    return [
-        ref
-        for ref, node in side.run.nodes()
-        if node.role is Role.ESCAPE and "float" in node.dtype and side.before(ref)
     ]
 
 
@@ -132,10 +121,11 @@ def _scalars(run: Run, ref: Ref) -> Iterator[float]:
     return (x for _, x in programs.signature(run.node(ref))[1] if isinstance(x, float))
 
 
-def _first_uses(side: Side, known: set[float]) -> dict[float, Ref]:
-    """Where the run first takes each of its suspects' scalars that is not `known`. Backward repeats them."""
+def _first_uses(side: Side, other: Side) -> dict[float, Ref]:
+    """Where the run first takes each scalar that only its own suspects have. Backward repeats them."""
     run = side.run
     found: dict[float, Ref] = {}
+    known = {x for ref in other.suspects for x in _scalars(other.run, ref)}
     wanted = {x for ref in side.steps for x in _scalars(run, ref)} - known
     for ref, _ in run.nodes() if wanted else ():
         for x in wanted.intersection(_scalars(run, ref)):
@@ -153,8 +143,4 @@ def _carried(run: Run, source: Ref, ref: Ref, scalar: float) -> float | None:
         return None
     if escaped and escaped[1] and is_rounded_from(scalar, escaped[0]):
         return abs(scalar / escaped[1] - 1)
-    return _error(run, source) if is_computed(scalar) else None
-
-
-def _error(run: Run, source: Ref) -> float:
-    return max(map(run.error, run.inputs(source)), default=0.0)
+    return run.input_error(source) if is_computed(scalar) else None

@@ -84,6 +84,10 @@ class Run:
         op = self.ops.get(ref)
         return op.total.rel if op and op.total else 0.0
 
+    def input_error(self, ref: Ref) -> float:
+        """The largest such error among a node's inputs."""
+        return max(map(self.error, self.inputs(ref)), default=0.0)
+
     def ancestors(self, refs: Iterable[Ref], stop: Collection[Ref] = ()) -> set[Ref]:
         """`refs` and all that they were computed from, back to but without the nodes in `stop`."""
         found = set(refs)

@@ -87,12 +87,14 @@ def compare_runs(a: Run, b: Run) -> ComparisonRecord:
 def _hidden(scene: Scene) -> tuple[str, ...]:
     """The bits are equal, and yet the shadows are not."""
     apart = listed(list(dict.fromkeys(r.name for r in scene.now.results if r.gap.differs)), 3)
+    if not apart:
+        return ()
+    if void := _voided(scene):
+        return (f"The shadows of {apart} differ, which proves nothing: {void.reason}.",)
     origin, difference = origin_of(scene)
     where = f" It starts at {origin.site}: {difference}." if origin else ""
     said = f"The shadows of {apart} differ: the runs compute different things, and rounding hides it.{where}"
-    if apart and (void := _voided(scene)):
-        said = f"The shadows of {apart} differ, which proves nothing: {void.reason}."
-    return (said,) if apart else ()
+    return (said,)
 
 
 def _voided(scene: Scene) -> Outcome | None:
@@ -190,7 +192,7 @@ def _made_inside(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> 
         default=None,
     )
     left = [
-        (ref, node)
+        ref
         for ref, node in run.nodes()
         if node.role is Role.ESCAPE and made and ref[1] == made[1] and ref < made
     ]
@@ -198,7 +200,7 @@ def _made_inside(scene: Scene, steps: list[StepResults], mismatch: Mismatch) -> 
         if not left or not made:
             return None
         return choices.flipped_escape(scene, steps) or round_trips.as_indices(scene, mismatch, made)
-    error = max((run.error(source) for ref, node in left for source in run.inputs(ref)), default=0.0)
+    error = max(map(run.input_error, left), default=0.0)
     if 0 < mismatch.gap <= 100 * error:
         reason = (
             "an input differs by about the rounding error of values that left for NumPy or Python before it"
