@@ -1,6 +1,7 @@
 """The fast ways to summarise and to tally give the answers of the plain ways."""
 
 import math
+import weakref
 from dataclasses import asdict
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import precaudit
-from precaudit.capture import ledger, summaries, tally
+from precaudit.capture import batched, columns, ledger, shortcuts, summaries, tally
 
-LARGE = summaries.COMPILED_FROM
+LARGE = shortcuts.COMPILED_FROM
+SEVERAL_CHUNKS = 9 * LARGE + 3
+SUMS = ("real", "shadow", "shadow_rows", "total", "length")
 
 
 def every_rounding_case():
@@ -37,6 +40,12 @@ def misaligned():
 CASES = {
     "roundings": (every_rounding_case, None, True),
     "a tail": (lambda: torch.randn(LARGE + 7), None, True),
+    "several chunks": (lambda: torch.randn(SEVERAL_CHUNKS), None, True),
+    "few enough to keep": (lambda: torch.randn(16, 16), None, True),
+    "a scalar": (lambda: torch.tensor(0.1), None, True),
+    "one element with a stride": (lambda: torch.randn(8)[3::8], None, True),
+    "less than a row": (lambda: torch.randn(257), None, True),
+    "nothing": (lambda: torch.randn(0, 3), None, False),
     "a transpose": (lambda: torch.randn(1031, 517).T, None, True),
     "a shard": (lambda: torch.randn(512, 1024), ((1024, 1024), (512, 0)), True),
     "a shard that starts within a row": (lambda: torch.randn(LARGE), ((2 * LARGE,), (100,)), False),
@@ -46,25 +55,84 @@ CASES = {
 }
 
 
+@pytest.fixture
+def both_scans(monkeypatch):
+    """Makes a value with numba and without, and says whether numba took every pass."""
+    pytest.importorskip("numba")
+    compiled, taken = shortcuts.load("compiled_scans"), []
+
+    def noting(work):
+        return lambda *args: taken.append(found := work(*args)) or found
+
+    for name in ("scan", "digest", "project_rows"):
+        monkeypatch.setattr(compiled, name, noting(getattr(compiled, name)))
+
+    def make(summarise):
+        monkeypatch.setattr(shortcuts, "COMPILED_FROM", 0)
+        fast = asdict(summarise(summaries.Summaries())())
+        monkeypatch.setattr(shortcuts, "COMPILED_FROM", math.inf)
+        plain = asdict(summarise(summaries.Summaries())())
+        size = max(
+            (np.abs(v).max(initial=0) for k, v in plain.items() if k in SUMS and v is not None), default=0
+        )
+        for name in SUMS:
+            x, y = fast.pop(name), plain.pop(name)
+            assert (x is None) == (y is None)
+            if y is not None:
+                np.testing.assert_allclose(x, y, rtol=0, atol=1e-13 * size)
+        np.testing.assert_equal(fast, plain)
+        return bool(taken) and all(found is not None for found in taken)
+
+    return make
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("identity", [False, True])
-def test_the_compiled_scan_equals_the_torch_one(case, identity, monkeypatch):
-    pytest.importorskip("numba")
+def test_the_compiled_scan_equals_the_torch_one(case, identity, both_scans):
     make, shard, compiles = CASES[case]
-    x, taken, scan = make(), [], summaries._scan_compiled
-    monkeypatch.setattr(summaries, "_scan_compiled", lambda *args: taken.append(scan(*args)) or taken[-1])
+    x = make()
+    shadow = x.double() * (1 + 1e-7)
+    assert (
+        both_scans(lambda s: s.summarise(x, shadow, identity=identity, bag=identity, shard=shard)) == compiles
+    )
 
-    def summary():
-        return asdict(summaries.summarise(x, None, identity=identity, bag=identity, shard=shard)())
 
-    fast = summary()
-    monkeypatch.setattr(summaries, "compiled_scan", lambda: None)
-    plain = summary()
-    assert [bool(count) for count in taken] == [compiles, False]
-    size = np.abs(plain["real"]).max()
-    np.testing.assert_allclose(fast.pop("real"), plain.pop("real"), rtol=0, atol=1e-13 * size)
-    assert fast.pop("total") == pytest.approx(plain.pop("total"), abs=1e-13 * size)
-    assert fast == plain
+@pytest.mark.parametrize(
+    "value", [1.0, 1 + 2.0**-7, 1 + 2.0**-8, 1 + 2.0**-11, 2.0**-24, 2.0**-25, 3 * 2.0**-25, 65504.0, 65536.0]
+)
+@pytest.mark.parametrize("index", [0, 4095, 4096])
+def test_the_compiled_scan_knows_which_formats_fit(value, index, both_scans):
+    x = torch.zeros(5000).index_fill(0, torch.tensor(index), -value)
+    assert both_scans(lambda s: s.summarise(x, x, identity=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128])
+@pytest.mark.parametrize("shape", [(), (3,), (1024,), (33, 65), (SEVERAL_CHUNKS,)])
+def test_the_compiled_digest_equals_the_torch_one(dtype, shape, both_scans):
+    x = (torch.randn(shape) * 9 + 0.5).to(dtype).t()
+    assert both_scans(lambda s: s.fingerprint(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "compiles"),
+    [
+        (lambda: torch.randn(4, 16, 28, 28), True),
+        (lambda: torch.randn(4, 1100, 1000), True),
+        (lambda: torch.randn(4, 100), False),
+        (lambda: with_one(-math.inf).view(4, -1), False),
+    ],
+)
+def test_the_compiled_boundary_equals_the_torch_one(make, compiles, both_scans):
+    x = make()
+    assert both_scans(lambda s: s.boundary(x, x.double(), 4)) == compiles
+
+
+def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
+    x, found = torch.randn(SEVERAL_CHUNKS), []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.append(asdict(summaries.Summaries().summarise(x, x.double(), identity=True, bag=True)()))
+    np.testing.assert_equal(*found)
 
 
 def test_a_scanned_weight_can_still_be_resized():
@@ -96,8 +164,87 @@ def test_a_record_does_not_depend_on_its_batch(mode, own_only, monkeypatch):
             (-y).mul_(1.5).log()
             y.add_(1e-9).half().mul(1e-7)
     assert len(pairs) > 50
-    for together, alone in pairs:
-        assert tree_leaves(asdict(together)) == [
+    assert_alike(pairs)
+
+
+def assert_alike(pairs):
+    for fast, plain in pairs:
+        assert tree_leaves(asdict(fast)) == [
             pytest.approx(x, rel=1e-11, abs=0, nan_ok=True) if isinstance(x, float) else x
-            for x in tree_leaves(asdict(alone))
+            for x in tree_leaves(asdict(plain))
         ]
+
+
+def awkward_ops(dtype):
+    """Ordinary, vanishing, overflowing and lost results, of lengths on both sides of each limit."""
+    torch.manual_seed(0)
+    for shape in ((), (1,), (7, 9), (64, 64), (4097,), (30, 20, 3, 3)):
+        for size in (1.0, 1e-7, 1e-30, 300.0, 1e25, 1e-170):
+            x, y = ((torch.randn(shape, dtype=torch.float64) * size).to(dtype) for _ in range(2))
+            if len(shape) == 4:
+                x, y = (t.contiguous(memory_format=torch.channels_last) for t in (x, y))
+            (x * y).relu().sqrt().add_(1).addcdiv_(x, y, value=0.1).sum()
+            x.lerp_(y, 1e-3).add_(size * 1e-9)
+            torch._foreach_mul_([x, y], [0.5, 3.0])
+            torch._foreach_add([x, y], [y, x], alpha=2)
+            for zero in (0.0, -0.0):
+                x / zero
+            if len(shape) == 2:
+                x.T.tanh() - y.T
+                x[::2].mul_(x[::2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("own_only", [False, True])
+def test_the_compiled_statistics_equal_the_torch_ones(dtype, own_only, monkeypatch):
+    pytest.importorskip("numba")
+    pairs, slow, in_torch = [], [], columns.columns
+
+    def both_ways(samples):
+        plain = [tally.tally([sample])[0] for sample in samples]
+        with monkeypatch.context() as patch:
+            patch.setattr(shortcuts, "COMPILED_FROM", 0)
+            patch.setattr(columns, "columns", lambda *args: slow.append(1) or in_torch(*args))
+            pairs.extend(zip([tally.tally([sample])[0] for sample in samples], plain, strict=True))
+            together = {(op.node, op.output): op for op in tally.tally(samples[::5])}
+        pairs.extend((together[op.node, op.output], op) for op in plain[::5])
+        return plain
+
+    monkeypatch.setattr(ledger, "tally", both_ways)
+    with precaudit.trace(quiet=True, own_only=own_only) as run:
+        awkward_ops(dtype)
+    assert not run.unaudited and 0 < len(slow) < 0.7 * len(run.ops)
+    assert_alike(pairs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("own_only", [False, True])
+def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_only, monkeypatch):
+    runs, joined, samples = [], [], batched.samples
+    monkeypatch.setattr(batched, "samples", lambda calls: joined.append(len(calls)) or samples(calls))
+    for _ in range(2):
+        with precaudit.trace(quiet=True, own_only=own_only) as run:
+            awkward_ops(dtype)
+        runs.append(run)
+        monkeypatch.setattr(batched, "take", lambda call, rule: None)
+    assert max(joined) > 20 and not runs[0].unaudited
+    assert_alike(zip(runs[0].ops, runs[1].ops, strict=True))
+
+
+def test_a_failed_reference_of_joined_ops_is_listed(monkeypatch):
+    monkeypatch.setattr(batched, "samples", lambda calls: 1 / 0)
+    with precaudit.trace(quiet=True) as run:
+        torch.ones(3).tanh().sum()
+    assert [op.site.op for op in run.ops] == ["aten.ones", "aten.sum"]
+    assert [(gap.site.op, "ZeroDivisionError" in gap.reason) for gap in run.unaudited] == [
+        ("aten.tanh", True)
+    ]
+
+
+def test_a_waiting_op_keeps_no_tensor_of_the_run_alive():
+    with precaudit.trace(quiet=True):
+        x = torch.ones(5)
+        y = x.tanh()
+        storages = [weakref.ref(t.untyped_storage()) for t in (x, y)]
+        del x, y
+        assert [storage() for storage in storages] == [None, None]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture import measure, memory
+from precaudit.capture import batched, measure, memory
 from precaudit.capture.escapes import Escapes
 from precaudit.capture.memory import Entry
 from precaudit.capture.provenance import REINTERPRETED, Provenance
@@ -38,6 +38,7 @@ class Audit:
         "exhaustive",
         "forced",
         "inputs",
+        "operands",
         "patching",
         "provenance",
         "rule",
@@ -58,6 +59,8 @@ class Audit:
         """No input differs from its shadow."""
         self.forced: Tensor | bool = False
         self.cuts: list[measure.Cut] | None = None
+        self.operands: batched.Operands | None = None
+        """Takes the place of `cuts` if the op is measured together with others."""
         self.wide: Call | None = None
         self.was: Tensor | None = None
         self.patching = False
@@ -87,12 +90,15 @@ class Audit:
         self.inputs = tuple(inputs)
         if self.written and not drawing:
             if not self._moves_much():
-                self.cuts = measure.cut(call, rule, self.exhaustive)
+                self._copy_inputs()
             if not provenance.own_only and not self._keeps_exact():
                 self.wide = self._shadow_call()
                 if self._updates():
                     target = tensors_in(self.wide["self"])[0]
-                    self.was = self.cuts[0].piece.cuts.get("self", WHOLE)(target).clone()  # type: ignore[index]
+                    if self.operands:
+                        self.was = batched.copy(target, self.operands.selector)
+                    elif self.cuts:
+                        self.was = self.cuts[0].piece.cuts.get("self", WHOLE)(target).clone()
 
     def finish(self, returned: Any) -> None:
         rule, provenance = self.rule, self.provenance
@@ -123,12 +129,9 @@ class Audit:
             )
             entry.patchy = self.patching or (entry.patchy and not memory.covers(real, entry))
             self._annotate(key, role, real, shadows.get(name), returned)
-            if name in found:
+            if name in found or self.operands:
                 shadow = None if provenance.own_only else memory.peek(real, entry)
-                thin = not (self.exhaustive or rule.sparse)
-                provenance.ledger.add_sample(
-                    measure.sample(self.site, key, name, found[name], real, shadow, self.call, thin)
-                )
+                self._record(key, name, found.get(name), real, shadow)
             elif (
                 measure.is_recorded(name, real, rule)
                 and self.call.get("output_mask") is None
@@ -175,25 +178,44 @@ class Audit:
 
     def _updates(self) -> bool:
         """Whether this is an in-place change of values that were there, which rounding might swallow."""
-        if not self.rule.elementwise or "self" not in self.written or self.cuts is None:
+        if not self.rule.elementwise or "self" not in self.written or not (self.cuts or self.operands):
             return False
         target = tensors_in(self.call["self"])[0]
         return target.is_floating_point() and not self.entries[id(target)].blank
+
+    def _copy_inputs(self) -> None:
+        self.operands = None if self.exhaustive else batched.take(self.call, self.rule)
+        if self.operands is None:
+            self.cuts = measure.cut(self.call, self.rule, self.exhaustive)
 
     def _own(self, results: dict[str, Tensor]) -> dict[str, measure.Found]:
         recorded = [name for name, real in results.items() if measure.is_recorded(name, real, self.rule)]
         if not recorded:
             return {}
-        if self.cuts is None and self._moves_much(results.values()):
-            return {name: measure.moved(results[name]) for name in recorded}
-        cuts = self.cuts or measure.cut(self.call, self.rule, self.exhaustive)
-        found = dict(measure.references(cuts, self.rule, results))
+        if self.cuts is None and self.operands is None:
+            if self._moves_much(results.values()):
+                return {name: measure.moved(results[name]) for name in recorded}
+            self._copy_inputs()
+        if self.cuts is None:
+            return {}
+        found = dict(measure.references(self.cuts, self.rule, results))
         if self._updates():
             rows = found["out" if "out" in found else "self"].rows
-            rows["before"] = tensors_in(cuts[0].call["self"])[0]
+            rows["before"] = tensors_in(self.cuts[0].call["self"])[0]
             if self.was is not None:
                 rows["was"] = self.was
         return found
+
+    def _record(
+        self, key: int, name: str, found: measure.Found | None, real: Tensor, shadow: Tensor | None
+    ) -> None:
+        """Hand one result's measured elements to the ledger."""
+        ledger = self.provenance.ledger
+        if found is not None:
+            thin = not (self.exhaustive or self.rule.sparse)
+            ledger.add_sample(measure.sample(self.site, key, name, found, real, shadow, self.call, thin))
+        elif self.operands is not None:
+            ledger.defer(batched.defer(self.site, key, name, self.operands, real, shadow, self.was))
 
     def _shadow_call(self) -> Call:
         call, args = self.call, dict(self.call.args)

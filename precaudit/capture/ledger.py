@@ -4,14 +4,17 @@ import math
 import statistics
 import threading
 import zlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from precaudit.capture import batched
+from precaudit.capture.samples import Sample
 from precaudit.capture.sites import Place
-from precaudit.capture.tally import Sample, tally
+from precaudit.capture.tally import tally
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
 from precaudit.records.trace import Step
@@ -79,8 +82,9 @@ class Ledger:
         self._new: dict[int, Node] = {}
         self._late: list[tuple[int, str, Callable[[Any], Any], Tensor]] = []
         self._samples: list[Sample] = []
+        self._deferred: dict[Any, list[batched.Deferred]] = defaultdict(list)
         self._unresolved: list[Callable[[], Observation]] = []
-        self._waiting = 0
+        self._waiting, self._on_cpu = 0, True
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
         self._troubled: set[Any] = set()
@@ -106,6 +110,13 @@ class Ledger:
     def add_sample(self, sample: Sample) -> None:
         self._samples.append(sample)
         self._waiting += sample.rows.numel()
+        self._on_cpu = sample.rows.is_cpu
+
+    def defer(self, call: batched.Deferred) -> None:
+        self._deferred[call.kind()].append(call)
+        real = call.rows["real"]
+        self._waiting += real.numel() * (len(call.rows) + 3)  # the rows that its sample will have
+        self._on_cpu = real.is_cpu
 
     def add_observation(self, resolve: Callable[[], Observation]) -> None:
         self._unresolved.append(resolve)
@@ -115,17 +126,17 @@ class Ledger:
         self._unaudited[key] = replace(known, count=known.count + 1) if known else Unaudited(site, reason)
 
     def flush_if_due(self) -> None:
-        on_cpu = not self._samples or self._samples[-1].rows.is_cpu
-        if self._waiting > _WAITING_ELEMENTS[on_cpu] or len(self._new) > _WAITING_NODES:
+        if self._waiting > _WAITING_ELEMENTS[self._on_cpu] or len(self._new) > _WAITING_NODES:
             self.flush()
 
     def flush(self) -> None:
         """Compute the waiting statistics. This is where the host waits for a GPU."""
         samples, nodes, late, unresolved = self._samples, self._new, self._late, self._unresolved
         self._samples, self._new, self._late, self._unresolved, self._waiting = [], {}, [], [], 0
+        deferred, self._deferred = self._deferred, defaultdict(list)
         for key, name, convert, value in late:
             nodes[key] = replace(nodes[key], **{name: convert(value.item())})
-        ops = self._tally(samples)
+        ops = self._tally(samples + self._evaluate(deferred.values()))
         observations = [resolve() for resolve in unresolved]
         step = self.step
         step.ops += len(ops)
@@ -141,6 +152,16 @@ class Ledger:
             step.summarised = True
             self._summarise(ops, nodes, observations, bool(troubled))
         self.full = self.full or len(self.nodes) > MAX_NODES
+
+    def _evaluate(self, kinds: Iterable[list[batched.Deferred]]) -> list[Sample]:
+        samples: list[Sample] = []
+        for calls in kinds:
+            try:
+                samples += batched.samples(calls)
+            except Exception as error:
+                for call in calls:
+                    self.unaudited(call.site, f"its fp64 reference failed ({describe(error)})")
+        return samples
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precaudit.capture import allocation
-from precaudit.capture.tally import READINGS, Sample, plausible_error
+from precaudit.capture.samples import READINGS, Sample, plausible_error
 from precaudit.numerics.formats import FORMATS, FP32, find_format
 from precaudit.numerics.rounding import shorten
 from precaudit.records.ops import Site
@@ -206,9 +206,7 @@ def sample(
     if thin and n > SMALL:
         step = comb_step(n)
         parts = [part.reshape(-1)[::step] for part in parts]
-    if real.element_size() == 1 or real.is_complex():
-        parts = [part.to(wide_dtype(real.dtype)) for part in parts]
-    stacked = torch.stack(parts)
+    stacked = stack(parts)
     if real.is_complex():
         stacked = torch.view_as_real(stacked)
     operands = tensors_in(call.get(*rule_for(call.op).operands[:1], default=None))
@@ -228,14 +226,20 @@ def sample(
         selector=found.selector,
         step=step,
         scale=found.scale,
-        extremes=_extremes(real, shadow) if parts[0].numel() < real.numel() else None,
+        extremes=extremes(real, shadow) if parts[0].numel() < real.numel() else None,
         verified=rows["real"] is not rows["exact"],
         narrowing=call.op.base in ("_to_copy", "copy_", "arange", "linspace")
         and fmt.precision < FP32.precision,
     )
 
 
-def _extremes(real: Tensor, shadow: Tensor | None) -> Tensor | None:
+def stack(rows: list[Tensor]) -> Tensor:
+    """The rows in their widest dtype. `torch.stack` alone takes a slow path for mixed ones."""
+    wide = wide_dtype(rows[0].dtype)
+    return torch.stack([row if row.dtype is wide else row.to(wide) for row in rows])
+
+
+def extremes(real: Tensor, shadow: Tensor | None) -> Tensor | None:
     """The least and greatest element, real and shadow. None if the real ones are seen to be finite."""
     flat = _flat(real)
     if real.is_cpu and math.isfinite(flat.sum().item()):

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
-from precaudit.capture import memory, summaries
+from precaudit.capture import memory
 from precaudit.capture.ledger import describe
 from precaudit.capture.models import Models
 from precaudit.capture.provenance import Provenance
 from precaudit.capture.sites import Locator
+from precaudit.capture.summaries import Pending
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
 from precaudit.records.values import Kind, Observation
@@ -31,7 +32,7 @@ class Observer:
         """Parameters that an optimizer has and no model does."""
         self._seen: dict[tuple[Kind, str], int | None] = {}
         """The node that had written each parameter and buffer when it was last observed."""
-        self._boundaries: dict[Any, summaries.Pending] = {}
+        self._boundaries: dict[Any, Pending] = {}
 
     @contextmanager
     def observing(self, what: str) -> Iterator[Site]:
@@ -61,9 +62,9 @@ class Observer:
                 shadow if shadow is None else shadow / divisor.double(),
             )
         if shadow is None and kind is not Kind.WATCHED:
-            value = summaries.fingerprint(local)
+            value = self.provenance.summaries.fingerprint(local)
         else:
-            value = summaries.summarise(local, shadow, **options)
+            value = self.provenance.summaries.summarise(local, shadow, **options)
         if kind in (Kind.PARAMETER, Kind.BUFFER):
             self._seen[kind, name] = node
         self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
@@ -74,7 +75,9 @@ class Observer:
         node = entry.node
         key = node, tensor.storage_offset(), tensor.shape, tensor.stride(), batch
         if key not in self._boundaries:
-            self._boundaries[key] = _once(summaries.boundary(tensor, memory.peek(tensor, entry), batch))
+            self._boundaries[key] = _once(
+                self.provenance.summaries.boundary(tensor, memory.peek(tensor, entry), batch)
+            )
         value = self._boundaries[key]
         self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
 
@@ -200,7 +203,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _once(pending: summaries.Pending) -> summaries.Pending:
+def _once(pending: Pending) -> Pending:
     resolved: list[Any] = []
 
     def resolve() -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from precaudit.capture import memory, summaries
+from precaudit.capture import memory
 from precaudit.capture.ledger import Ledger
 from precaudit.capture.memory import Entry, ShadowMemory
+from precaudit.capture.summaries import Summaries
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import Phase, Site
@@ -28,7 +29,7 @@ OPAQUE = "it reads a fused kernel's internal result, such as a log-sum-exp, whic
 class Provenance:
     def __init__(self, ledger: Ledger, own_only: bool) -> None:
         self.ledger, self.own_only = ledger, own_only
-        self.memory = ShadowMemory()
+        self.memory, self.summaries = ShadowMemory(), Summaries()
         self.settle: Callable[[Tensor, Entry], None] = lambda tensor, entry: None
         """Finishes the collectives that were writing to a tensor."""
 
@@ -86,5 +87,5 @@ class Provenance:
         site = replace(site, op="source")
         key = self.wrote(whole, entry, site, Role.SOURCE, ())
         if not self.own_only and not self.ledger.full and whole.numel():
-            value = summaries.summarise(whole, whole, identity=True, bag=True)
+            value = self.summaries.summarise(whole, whole, identity=True, bag=True)
             self.ledger.add_observation(lambda: Observation(Kind.SOURCE, "", site, value(), key))

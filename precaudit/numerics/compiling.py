@@ -5,8 +5,14 @@ from typing import Any
 import numba
 
 
-def compiled(function: Any) -> Any:
+def compiled(function: Any, **options: Any) -> Any:
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no writable directory for the cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(**options)(function)
+
+
+def summing(function: Any) -> Any:
+    """Compile a function that may add in any order, so that its sums use vector instructions."""
+    return compiled(function, fastmath={"reassoc"})

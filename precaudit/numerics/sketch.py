@@ -14,7 +14,11 @@ from precaudit.numerics import weights
 
 WIDTH = 1024
 BAG_FACTORS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
-_BUCKETS = 128
+BUCKETS = 128
+BY_ROW, BY_COLUMN, OF_SUMS, INNER, OUTER = 1, 2, 3, 4, 5
+"""The streams of weights."""
+SUSPECT = 1e37
+"""A sketch this large, or NaN, may hold masked elements."""
 
 
 def blocks(flat: Tensor, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
@@ -42,19 +46,16 @@ class Sketcher:
     def __init__(self, device: torch.device) -> None:
         self._sums = torch.zeros(2, WIDTH, dtype=torch.float64, device=device)
 
-    def weights(self, row: int, count: int) -> Tensor:
-        return weights.reals(1, row + count, 2, self._sums.device)[row:]
-
     def term(self, row: int, block: Tensor) -> Tensor:
         """What an fp64 block that starts at `row` contributes."""
-        return self.weights(row, block.shape[0]).T @ block
+        return weights.reals(BY_ROW, row + block.shape[0], 2, block.device)[row:].T @ block
 
     def add(self, term: Tensor) -> None:
         self._sums += term
 
     def result(self) -> Tensor:
-        signed = self._sums * weights.reals(2, WIDTH, 2, self._sums.device).T
-        return signed.view(2, -1, _BUCKETS).sum(1).view(-1).mul_(0.5**0.5)
+        signed = self._sums * weights.reals(BY_COLUMN, WIDTH, 2, self._sums.device).T
+        return signed.view(2, -1, BUCKETS).sum(1).view(-1).mul_(0.5**0.5)
 
 
 class Hasher:
@@ -68,17 +69,15 @@ class Hasher:
         if block.storage_offset() * block.element_size() % 8:
             block = block.clone()
         words = block.view(torch.int64)
-        self.add_sums(words.sum(0), words.sum(1))
-
-    def add_sums(self, columns: Tensor, rows: Tensor) -> None:
+        columns = words.sum(0)
         self._columns = columns if self._columns is None else self._columns.add_(columns)
-        self._rows.append(rows)
+        self._rows.append(words.sum(1))
 
     def result(self) -> Tensor:
         if self._columns is None:
             return torch.zeros((), dtype=torch.int64, device="cpu")
         sums = torch.cat([self._columns, *self._rows])
-        return (_mix(sums) * weights.integers(3, sums.shape[0], sums.device)).sum()
+        return (_mix(sums) * weights.integers(OF_SUMS, sums.shape[0], sums.device)).sum()
 
 
 def digest(tensor: Tensor) -> Tensor:
@@ -97,10 +96,10 @@ def bag(block: Tensor) -> Tensor:
 def row_sketches(rows: Tensor, columns: int) -> Tensor:
     """`columns` projections of each row of an fp64 matrix."""
     count, length = rows.shape
-    inner = _inner_length(length)
+    inner = inner_length(length)
     if inner < length:
-        rows = (rows.reshape(-1, inner) @ weights.reals(4, inner, 1, rows.device)[:, 0]).view(count, -1)
-    return rows @ weights.reals(5, rows.shape[1], columns, rows.device)
+        rows = (rows.reshape(-1, inner) @ weights.reals(INNER, inner, 1, rows.device)[:, 0]).view(count, -1)
+    return rows @ weights.reals(OUTER, rows.shape[1], columns, rows.device)
 
 
 def masked(x: Tensor) -> Tensor:
@@ -110,7 +109,7 @@ def masked(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _inner_length(length: int) -> int:
+def inner_length(length: int) -> int:
     """Long rows are projected in two stages, so that their weights stay small."""
     if length <= 4096:
         return length

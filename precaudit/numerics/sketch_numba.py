@@ -1,34 +1,34 @@
-"""One compiled pass over fp32 rows for all that `sketch.py` takes many passes for. That file defines it."""
+"""Single compiled passes for what `sketch.py` takes many passes for. That file defines the results.
+
+`data` holds bytes, since weights that are mapped from a file can start at any address. A last row that
+is short counts as padded with zeros.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from precaudit.numerics.compiling import compiled
-from precaudit.numerics.sketch import BAG_FACTORS, WIDTH
+from precaudit.numerics.compiling import compiled, summing
+from precaudit.numerics.sketch import BAG_FACTORS, BUCKETS, WIDTH
 
 _FIRST, _SECOND = BAG_FACTORS
 
 
 @compiled
-def scan(block: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...]:
-    """The sketch's term, the total, the bag, and the sums of words by column and by row.
+def scan(data: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...]:
+    """Of fp32 rows: the sums of words by row and by column, the sketch's term, the total and the bag.
 
-    The last two have an entry each for fp32, fp16 and bf16. Those two and the total need `narrow`.
-    `block` holds bytes, since weights that are mapped from a file can start at any address.
+    The sums of words have an entry each for fp32, fp16 and bf16. The last two and the total need `narrow`.
+    The bag is in an array, since those add with wrapping.
     """
-    term, totals, bag = np.zeros((2, WIDTH)), np.zeros(WIDTH), 0
-    columns, rows = np.zeros((3, WIDTH // 2), np.int64), np.zeros((3, len(block)), np.int64)
+    term, totals, bag = np.zeros((2, WIDTH)), np.zeros(WIDTH), np.zeros(WIDTH, np.int64)
+    columns, rows = np.zeros((3, WIDTH // 2), np.int64), np.zeros((3, len(weights)), np.int64)
     x, half, brain = np.empty(WIDTH, np.float32), np.empty(WIDTH, np.uint16), np.empty(WIDTH, np.uint16)
     words, half_words, brain_words = x.view(np.int64), half.view(np.int64), brain.view(np.int64)
     x_bytes = x.view(np.uint8)
-    for i in range(len(block)):
-        first, second = weights[i, 0], weights[i, 1]
-        for j in range(4 * WIDTH):
-            x_bytes[j] = block[i, j]
-        for j in range(WIDTH):
-            term[0, j] += first * x[j]
-            term[1, j] += second * x[j]
+    for i in range(len(weights)):
+        _load(data, i, x_bytes)
+        _add_row(x, weights[i, 0], weights[i, 1], term)
         rows[0, i] = _add_words(words, columns[0])
         if narrow:
             for j in range(WIDTH):
@@ -38,8 +38,94 @@ def scan(block: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...
             rows[1, i], rows[2, i] = _add_words(half_words, columns[1]), _add_words(brain_words, columns[2])
         if bagged:
             for j in range(WIDTH):
-                bag += _mix(_mix(np.float64(x[j]).view(np.int64)) * _FIRST)
-    return term, totals.sum(), bag * _SECOND, columns, rows
+                bag[j] += _mix(_mix(np.float64(x[j]).view(np.int64)) * _FIRST)
+    return rows, columns, term, totals.sum(), np.full(1, bag.sum() * _SECOND)
+
+
+@compiled
+def fits(data: Any) -> tuple[bool, bool]:
+    """Whether fp16, and whether bf16, holds all of these finite fp32 numbers."""
+    half = brain = True
+    for x in data.copy().view(np.float32):
+        bits, steps = np.float32(x).view(np.uint32), np.float64(x) * 2.0**24
+        half = half and bits & 0x1FFF == 0 and abs(x) <= 65504 and steps == np.floor(steps)
+        brain = brain and bits & 0xFFFF == 0
+        if not half and not brain:
+            break
+    return half, brain
+
+
+@compiled
+def word_sums(data: Any, itemsize: int) -> tuple[Any, Any]:
+    """The sums of words by row and by column, for elements of any size."""
+    row = np.empty(WIDTH * itemsize, np.uint8)
+    words = row.view(np.int64)
+    rows, columns = np.empty(-(-len(data) // len(row)), np.int64), np.zeros(len(words), np.int64)
+    for i in range(len(rows)):
+        _load(data, i, row)
+        rows[i] = _add_words(words, columns)
+    return rows, columns
+
+
+@compiled
+def term(values: Any, weights: Any) -> Any:
+    """What fp64 rows contribute to a sketch."""
+    found = np.zeros((2, WIDTH))
+    for i in range(len(weights)):
+        _add_row(values[i * WIDTH : (i + 1) * WIDTH], weights[i, 0], weights[i, 1], found)
+    return found
+
+
+@compiled
+def folded(sums: Any, signs: Any) -> Any:
+    """The sketch, from the sum of its terms."""
+    found = np.zeros((2, BUCKETS))
+    for k in range(2):
+        for j in range(WIDTH):
+            found[k, j % BUCKETS] += sums[k, j] * signs[j, k]
+    return found.reshape(-1) * 0.5**0.5
+
+
+@compiled
+def digest(rows: Any, columns: Any, factors: Any) -> int:
+    """The digest, from the sums of words."""
+    total = 0
+    for j in range(len(columns)):
+        total += _mix(columns[j]) * factors[j]
+    for i in range(len(rows)):
+        total += _mix(rows[i]) * factors[len(columns) + i]
+    return total
+
+
+@summing
+def projections(matrix: Any, weights: Any) -> tuple[Any, float]:
+    """`matrix @ weights` for a vector of weights, and the sum of the matrix's squares."""
+    found, squares = np.empty(len(matrix)), 0.0
+    for i in range(len(matrix)):
+        row, dot, own = matrix[i], 0.0, 0.0
+        for j in range(len(row)):
+            x = np.float64(row[j])
+            dot += x * weights[j]
+            own += x * x
+        found[i] = dot
+        squares += own
+    return found, squares
+
+
+@compiled
+def _load(data: Any, index: int, row: Any) -> None:
+    part = data[index * len(row) : (index + 1) * len(row)]
+    for j in range(len(part)):
+        row[j] = part[j]
+    row[len(part) :] = 0
+
+
+@compiled
+def _add_row(x: Any, first: float, second: float, sums: Any) -> None:
+    top, bottom = sums[0], sums[1]
+    for j in range(len(x)):
+        top[j] += first * x[j]
+        bottom[j] += second * x[j]
 
 
 @compiled

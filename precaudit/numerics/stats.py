@@ -47,19 +47,19 @@ def error_columns(
     size = error.abs()
     ulps = size / ulp(reference, fmt)
     largest, position = ulps.max(1)
-    ordered = sorted_rows(ulps.float())
-    edges = ordered.new_tensor([*bins, math.inf]).expand(count, -1).contiguous()
-    padding = n - lengths
+    ranks, histogram = ulp_ranks(ulps.float(), bins, lengths)
+    figures = ratio(norms(size), norms(reference)), size.amax(1), *ranks.T, largest, position
+    return torch.cat([torch.stack(figures, 1), histogram], 1)
+
+
+def ulp_ranks(ulps: Tensor, bins: Sequence[float], lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The median and the 99th percentile of each padded row, and its histogram."""
+    ordered = sorted_rows(ulps)
+    edges = ordered.new_tensor([*bins, math.inf]).expand(len(ulps), -1).contiguous()
+    padding = ulps.shape[1] - lengths
     below = torch.searchsorted(ordered, edges, right=True) - padding
     ranks = torch.cat([(lengths + 1) // 2, (99 * lengths + 99) // 100], 1) + (padding - 1)
-    figures = (
-        ratio(norms(size), norms(reference)),
-        size.amax(1),
-        *ordered.gather(1, ranks).T,
-        largest,
-        position,
-    )
-    return torch.cat([torch.stack(figures, 1), below[:, :1], below.diff()], 1)
+    return ordered.gather(1, ranks), torch.cat([below[:, :1], below.diff()], 1)
 
 
 def correct_bits(rel: float, fmt: Format) -> float:
