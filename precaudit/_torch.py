@@ -54,13 +54,16 @@ def _restoring(keys: DispatchKeySet) -> Any:
     return torch._C._ForceDispatchKeyGuard(included, excluded - keys)
 
 
+_OBSERVERS = _AUTOCAST | _AUTOGRAD
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Run precaudit's own tensor work where no mode, autocast or autograd sees it."""
     with (
         no_dispatch(),
         torch._C.DisableTorchFunction(),
-        torch._C._ExcludeDispatchKeyGuard(_AUTOCAST | _AUTOGRAD),
+        torch._C._ExcludeDispatchKeyGuard(_OBSERVERS),
     ):
         yield
 
@@ -107,13 +110,17 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether this is one of autograd's zeros, which have no memory."""
     return tensor._is_zerotensor()
+
+
+def may_be_lazy_view(tensor: Tensor) -> bool:
+    """Whether an op on this tensor can need `lazy_views_restored`."""
+    return tensor.is_complex() or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -141,7 +148,7 @@ def pop_mode() -> TorchDispatchMode:
 
 def active_modes() -> list[TorchDispatchMode]:
     """This thread's dispatch modes, the one nearest the kernels first."""
-    return [torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())]
+    return list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
 
 
 get_fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
@@ -235,7 +242,7 @@ def has_memory(tensor: Tensor) -> bool:
         return False
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_zero_tensor(tensor))
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)
     )
 

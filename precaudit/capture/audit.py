@@ -121,11 +121,9 @@ class Audit:
         arguments = scalar_arguments(self.call)
         for name, real in results.items():
             entry, role = entries[name], self._role(name, real)
-            key = provenance.wrote(
-                real, entry, self.site, role, self.inputs, arguments=arguments, output=name
-            )
+            key = provenance.wrote(real, entry, self.site, role, self.inputs, arguments, name)
             entry.opaque = (
-                not provenance.own_only and shadows.get(name) is None and name[0] == "_" and is_inexact(real)
+                name[0] == "_" and not provenance.own_only and shadows.get(name) is None and is_inexact(real)
             )
             entry.patchy = self.patching or (entry.patchy and not memory.covers(real, entry))
             self._annotate(key, role, real, shadows.get(name), returned)
@@ -150,9 +148,7 @@ class Audit:
                 memory.follow(real, entry)
                 entry.patchy = entry.patchy and not memory.covers(real, entry)
                 role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(self.call)
-                key = provenance.wrote(
-                    real, entry, self.site, role, self.inputs, arguments=arguments, output=name
-                )
+                key = provenance.wrote(real, entry, self.site, role, self.inputs, arguments, name)
                 self._annotate(key, role, real, None, None)
 
     def _same_dtype(self, results: Any = ()) -> bool:
@@ -199,7 +195,7 @@ class Audit:
         if self.cuts is None:
             return {}
         found = dict(measure.references(self.cuts, self.rule, results))
-        if self._updates():
+        if self.written and self._updates():
             rows = found["out" if "out" in found else "self"].rows
             rows["before"] = tensors_in(self.cuts[0].call["self"])[0]
             if self.was is not None:
@@ -219,7 +215,7 @@ class Audit:
 
     def _shadow_call(self) -> Call:
         call, args = self.call, dict(self.call.args)
-        changed = [name for name in self.written if name not in call.op.outs and name in args]
+        changed = self.written and [n for n in self.written if n not in call.op.outs and n in args]
         for name in changed:  # first, so that inputs which alias them see the same memory
             args[name] = map_tensors(lambda t: memory.writable(t, self.entries[id(t)]), args[name])
         for name in call.op.outs:  # an integer input in this memory must not be its own shadow any longer
@@ -261,8 +257,8 @@ class Audit:
                 return results
         wide = self.wide or self._shadow_call()
         shadows = measure.run_wide(wide, rule, results, shadow=True)
-        given = {id(t) for t in wide.tensors()}
-        memories = {_torch.storage_id(t) for t in wide.tensors()}
+        given = wide.tensors()
+        memories = set(map(_torch.storage_id, given))
         for name, real in results.items():
             shadow = shadows.get(name)
             if shadow is not None and shadow.shape != real.shape:
@@ -274,7 +270,7 @@ class Audit:
             if shadow is None or name in rule.follows:
                 memory.follow(real, entries[name])
                 shadows.pop(name, None)
-            elif id(shadow) not in given or not self.written:
+            elif not self.written or id(shadow) not in map(id, given):
                 measure.check_wide(real, shadow)
                 place = _torch.storage_id(shadow)
                 memory.store(real, entries[name], shadow, owned=place not in memories)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.capture.samples import READ_AS, READINGS, Sample, length, plausible_error
+from precaudit.capture.samples import READ_AS, READINGS, Sample, plausible_error
 from precaudit.numerics import weights
 from precaudit.numerics.formats import Format, accumulator_for
 from precaudit.numerics.rounding import difference, round_to
@@ -45,7 +45,7 @@ class _Batch:
         self.clean = stacked.is_cpu and math.isfinite(stacked.sum().item())
         self.minus: Callable[[Tensor, Tensor], Tensor] = torch.sub if self.clean else difference
         factors = [
-            (s.scale.terms, s.scale.staged, length(s)) if s.scale else (1, 0, length(s)) for s in samples
+            (s.scale.terms, s.scale.staged, s.length) if s.scale else (1, 0, s.length) for s in samples
         ]
         self.terms, self.staged, lengths = stacked.new_tensor(factors).T[:, :, None]
         self.lengths = lengths.long()

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from precaudit.capture.columns import MARK, bound_factors
-from precaudit.capture.samples import Sample, length
+from precaudit.capture.samples import Sample
 from precaudit.numerics import stats_numba as kernels
 from precaudit.numerics import weights
 from precaudit.numerics.stats import ulp_ranks
@@ -32,7 +32,7 @@ class _Batch:
     def __init__(self, samples: list[Sample], stacked: Tensor) -> None:
         self.samples, self.format = samples, (fmt := samples[0].format)
         self.row = dict(zip(samples[0].layout, stacked.numpy(), strict=True))
-        self.lengths = np.array([length(s) for s in samples])
+        self.lengths = np.array([s.length for s in samples])
         self.grid = fmt.min_normal, 2.0**fmt.emax, fmt.eps, fmt.max
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -63,7 +63,8 @@ class _Batch:
     def _bounds(self) -> np.ndarray:
         fmt, exact = self.format, self.row["exact"]
         counts = [(s.scale.terms, s.scale.staged) if s.scale else (1, 0) for s in self.samples]
-        factors = np.stack(bound_factors(*np.array(counts, np.float64).T, fmt), 1)
+        terms, staged = np.array(counts, np.float64).T
+        factors = np.stack(bound_factors(terms, staged, fmt), 1)
         magnitude = self.row.get("magnitude", exact)
         return _usual(
             kernels.bounds(

@@ -7,6 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -93,7 +94,7 @@ class Ledger:
     def site(self, op: str, place: Place) -> Site:
         if self.before_site is not None:
             self.before_site()
-        return Site(op, place.module, place.file, place.line, place.phase, len(self.steps), self.rank)
+        return _site(op, place, len(self.steps), self.rank)
 
     def add_node(self, node: Node) -> int:
         key, self._next = self._next, self._next + 1
@@ -204,6 +205,11 @@ class Ledger:
             "unaudited": list(self._unaudited.values()),
             "steps": [*self.steps, self.step.close()],
         }
+
+
+@lru_cache(maxsize=1024)
+def _site(op: str, place: Place, step: int, rank: int) -> Site:
+    return Site(op, place.module, place.file, place.line, place.phase, step, rank)
 
 
 def describe(error: BaseException) -> str:

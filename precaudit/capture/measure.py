@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from precaudit.capture import allocation
 from precaudit.capture.samples import READINGS, Sample, plausible_error
-from precaudit.numerics.formats import FORMATS, FP32, find_format
+from precaudit.numerics.formats import FORMATS, FP32, format_of
 from precaudit.numerics.rounding import shorten
 from precaudit.records.ops import Site
 from precaudit.rules import rule_for
-from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
+from precaudit.rules.call import Call, is_inexact, map_tensors, wide_dtype
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported
 from precaudit.rules.sampling import (
     SMALL,
@@ -27,6 +26,8 @@ from precaudit.rules.sampling import (
 )
 
 _EVERYTHING = Piece()
+_NARROW = frozenset((torch.float32, torch.float16, torch.bfloat16))
+_CASTS = frozenset(("_to_copy", "copy_", "arange", "linspace"))
 
 
 class Cut(NamedTuple):
@@ -48,7 +49,7 @@ def cut(call: Call, rule: Rule, exhaustive: bool) -> list[Cut]:
     """Copy the inputs of the pieces to be measured. An in-place op needs this done before it runs."""
     pieces = None
     if rule.sample and not exhaustive:
-        sizes = [t.numel() for t in call.tensors()]
+        sizes = list(map(Tensor.numel, call.tensors()))
         if sizes and max(sizes) > SMALL and (min(sizes) or not rule.operands):
             pieces = rule.sample(call)
     copy = bool(rule.written(call))  # any input may share memory with what is written
@@ -68,16 +69,16 @@ def _inputs(call: Call, piece: Piece, copy: bool) -> Call:
 
 def _widen(tensor: Tensor, select: Selector, copy: bool) -> Tensor:
     # A kernel's fault with strided inputs can be in its fp64 version too, so references get contiguous ones.
-    part = select(tensor)
+    part = tensor if select is WHOLE else select(tensor)
+    if part.dtype in _NARROW and part.is_contiguous():
+        return part.double()
     return part.to(wide_dtype(part.dtype), memory_format=torch.contiguous_format, copy=copy).contiguous()
 
 
 def run_wide(call: Call, rule: Rule, results: Results, *, shadow: bool = False) -> dict[str, Tensor]:
     """The rule's reference on a call whose tensors are in fp64. `results` are the real op's."""
-    call, real = _asking_for_fp64(call, results), results.get("out")
-    large = (
-        shadow and real is not None and len(results) == 1 and real.numel() >= allocation.LARGE and real.is_cpu
-    )
+    call, real = _asking_for_fp64(call, results), results.get("out") if shadow else None
+    large = real is not None and real.numel() >= allocation.LARGE and len(results) == 1 and real.is_cpu
     if large and real is not None and real.is_floating_point() and is_dense(real):
         call = allocation.writing_like(call, real)
     return rule.results(call, rule.reference(call))
@@ -86,6 +87,9 @@ def run_wide(call: Call, rule: Rule, results: Results, *, shadow: bool = False) 
 def _asking_for_fp64(call: Call, results: Results) -> Call:
     """Widen whatever else sets the result's dtype: dtype arguments, `out` tensors, integer operands."""
     op = call.op
+    promotes = op.is_pointwise and not _has_inexact_array(call)
+    if not (promotes or op.dtypes or op.outs):
+        return call
     first = next(iter(results.values())).dtype
     inexact = first.is_floating_point or first.is_complex
     changes: dict[str, Any] = {}
@@ -97,12 +101,20 @@ def _asking_for_fp64(call: Call, results: Results) -> Call:
             changes[name] = wide_dtype(first)
     for name in op.outs:
         changes[name] = map_tensors(_fresh, call.args[name])
-    if inexact and op.is_pointwise and not any(t.dim() and is_inexact(t) for t in call.tensors()):
+    if inexact and promotes:
         operands = [
             n for n in op.tensors if n not in ("condition", "mask", "exponent", *op.outs) and n in call.args
         ]
         changes |= {name: map_tensors(_promoted, call.args[name]) for name in operands}
     return call.replace(**changes) if changes else call
+
+
+def _has_inexact_array(call: Call) -> bool:
+    """Whether an operand with dimensions, which outranks numbers and integers, sets the result's dtype."""
+    for tensor in call.tensors():  # noqa: SIM110  (twice as quick, and every op comes here)
+        if tensor.dim() and is_inexact(tensor):
+            return True
+    return False
 
 
 def _fresh(out: Tensor) -> Tensor:
@@ -130,13 +142,14 @@ def references(cuts: list[Cut], rule: Rule, results: Results) -> Iterator[tuple[
             selector = WHOLE if piece.outputs is None else piece.outputs.get(name, piece.outputs.get("*"))
             if selector is None:
                 continue
-            check_wide(real, wide[name])
-            rows = {"real": selector(real), "exact": piece.trim(wide[name])}
+            check_wide(real, exact := wide[name])
+            rows = {"real": selector(real), "exact": piece.trim(exact)}
             if rows["real"].shape != rows["exact"].shape:
                 raise Unsupported("in fp64 its result has another shape")
             scale = scales.get(name)
-            if scale is not None and scale.magnitude is not None:
-                rows["magnitude"] = piece.trim(scale.magnitude.expand(wide[name].shape))
+            if scale is not None and (size := scale.magnitude) is not None:
+                rows["magnitude"] = piece.trim(size if size.shape == exact.shape else size.expand_as(exact))
+                scale = Scale(scale.terms, None, scale.staged)
             if rule.operands and real.dtype is torch.float32 and _may_be_narrow(rows, scale):
                 readings = readings or [run_wide(read, rule, results) for read in _read_narrowly(call, rule)]
                 rows |= {key: piece.trim(found[name]) for key, found in zip(READINGS, readings, strict=True)}
@@ -149,18 +162,21 @@ def is_recorded(name: str, real: Tensor, rule: Rule) -> bool:
 
 def _unwritten(call: Call, rule: Rule) -> Call:
     """A call whose reference may write in place while `call` keeps the inputs."""
-    written = [name for name in rule.written(call) if name not in call.op.outs and name in call.args]
-    return call.replace(**{n: map_tensors(Tensor.clone, call.args[n]) for n in written}) if written else call
+    if not (written := rule.written(call)):
+        return call
+    kept = [name for name in written if name not in call.op.outs and name in call.args]
+    return call.replace(**{name: map_tensors(Tensor.clone, call.args[name]) for name in kept})
 
 
 def _scales(call: Call, rule: Rule, wide: Results) -> Mapping[str, Scale]:
     assert rule.scale is not None
-    if not all(t.is_floating_point() and t.numel() for n, t in wide.items() if n in ("out", "self")):
+    for name in ("out", "self"):
+        if name in wide and not (wide[name].is_floating_point() and wide[name].numel()):
+            return {}
+    try:
+        return {} if any(map(Tensor.is_complex, call.tensors())) else rule.scale(call, wide)
+    except (RuntimeError, IndexError, ValueError):  # the record then says that it has no bound
         return {}
-    if not any(t.is_complex() for t in call.tensors()):
-        with suppress(RuntimeError, IndexError, ValueError):  # the record then says that it has no bound
-            return rule.scale(call, wide)
-    return {}
 
 
 def _may_be_narrow(rows: dict[str, Tensor], scale: Scale | None) -> bool:
@@ -209,8 +225,8 @@ def sample(
     stacked = stack(parts)
     if real.is_complex():
         stacked = torch.view_as_real(stacked)
-    operands = tensors_in(call.get(*rule_for(call.op).operands[:1], default=None))
-    fmt = find_format(real.dtype)
+    names = rule_for(call.op).operands
+    operand, fmt = call.get(names[0]) if names else None, format_of(real.dtype)
     if fmt is None:
         raise Unsupported(f"{real.dtype} is not one of the formats that precaudit knows")
     return Sample(
@@ -220,7 +236,7 @@ def sample(
         dtype=real.dtype,
         shape=tuple(real.shape),
         format=fmt,
-        operand_format=(find_format(operands[0].dtype) if operands else None) or fmt,
+        operand_format=(format_of(operand.dtype) if isinstance(operand, Tensor) else None) or fmt,
         layout=tuple(rows),
         rows=stacked.reshape(len(parts), -1),
         selector=found.selector,
@@ -228,8 +244,7 @@ def sample(
         scale=found.scale,
         extremes=extremes(real, shadow) if parts[0].numel() < real.numel() else None,
         verified=rows["real"] is not rows["exact"],
-        narrowing=call.op.base in ("_to_copy", "copy_", "arange", "linspace")
-        and fmt.precision < FP32.precision,
+        narrowing=call.op.base in _CASTS and fmt.precision < FP32.precision,
     )
 
 

@@ -14,6 +14,7 @@ from precaudit.rules.sampling import is_dense
 
 _PROBED_WHOLE = 2048
 """Storages up to this many bytes are compared whole on each use; larger ones in three places."""
+_SPOT = ctypes.c_char * 64
 _LARGE = 1 << 20
 _COLUMNS = 251
 _BAND = 256
@@ -42,6 +43,7 @@ class Entry:
         "guarded",
         "nbytes",
         "node",
+        "on_cpu",
         "opaque",
         "parameter",
         "patchy",
@@ -50,8 +52,8 @@ class Entry:
         "ref",
     )
 
-    def __init__(self, ref: "weakref.ref[Any]", dtype: torch.dtype, nbytes: int) -> None:
-        self.ref, self.dtype, self.nbytes = ref, dtype, nbytes
+    def __init__(self, ref: "weakref.ref[Any]", dtype: torch.dtype, nbytes: int, on_cpu: bool) -> None:
+        self.ref, self.dtype, self.nbytes, self.on_cpu = ref, dtype, nbytes, on_cpu
         self.buffer: _Buffer | None = None
         self.exact = True
         """The shadow equals the real values, so it need not exist."""
@@ -92,7 +94,7 @@ class ShadowMemory:
         entry = self._entries.get(key)
         if entry is None:
             ref = weakref.ref(storage, lambda _: self._forget(key))
-            entry = self._entries[key] = Entry(ref, _element(tensor), storage.nbytes())
+            entry = self._entries[key] = Entry(ref, _element(tensor), storage.nbytes(), tensor.is_cpu)
         elif storage.nbytes() != entry.nbytes:
             _refit(entry, storage.nbytes())
         if not entry.guarded and not storage.resizable():
@@ -117,6 +119,8 @@ def is_reinterpreted(tensor: Tensor, entry: Entry) -> bool:
 
 def shadow(tensor: Tensor, entry: Entry) -> Tensor:
     """The tensor's shadow, to be read."""
+    if entry.buffer is not None and tensor.dtype is entry.dtype:
+        return _view(entry.buffer.data, tensor)
     if is_reinterpreted(tensor, entry):
         return tensor.to(wide_dtype(tensor.dtype))
     if entry.buffer is None:
@@ -242,7 +246,7 @@ def whole_storage(entry: Entry, dtype: torch.dtype) -> Tensor:
 def _checksum(entry: Entry) -> Tensor | None:
     if entry.exact and entry.buffer is None and entry.nbytes > 64 * _LARGE:
         return None  # a large data set that is read a slice at a time has no shadow to go stale
-    if entry.nbytes <= _PROBED_WHOLE and entry.ref().device.type == "cpu":  # type: ignore[union-attr]
+    if entry.nbytes <= _PROBED_WHOLE and entry.on_cpu:
         return None
     # Wrapping sums of a prime number of columns: one pass, which sees any one change and nearly any move.
     words = whole_storage(entry, torch.int64)
@@ -258,12 +262,13 @@ def _checksum(entry: Entry) -> Tensor | None:
 def _probe(entry: Entry) -> bytes | None:
     storage: Any = entry.ref()
     n = entry.nbytes
-    if not n or storage.device.type != "cpu":
+    if not n or not entry.on_cpu:
         return None
-    start, read = storage.data_ptr(), ctypes.string_at
+    start = storage.data_ptr()
     if n <= _PROBED_WHOLE:
-        return read(start, n)
-    return read(start, 64) + read(start + n // 2, 64) + read(start + n - 64, 64)
+        return (ctypes.c_char * n).from_address(start).raw
+    at = _SPOT.from_address
+    return at(start).raw + at(start + n // 2).raw + at(start + n - 64).raw
 
 
 def _element(tensor: Tensor) -> torch.dtype:

@@ -47,7 +47,7 @@ class Tracer(_torch.QuickMode):
             return func(*args, **kwargs)
         if not isinstance(func, _torch.OpOverload):
             return self._higher_order(func, args, kwargs)
-        if any(map(_torch.has_own_dispatch, types)):
+        if types and any(map(_torch.has_own_dispatch, types)):
             if all(map(_torch.is_symbolic, filter(_torch.has_own_dispatch, types))):
                 return func(*args, **kwargs)
             return NotImplemented  # a subclass such as DTensor unwraps itself, and its plain ops come back
@@ -70,7 +70,7 @@ class Tracer(_torch.QuickMode):
         site = self._site(route, call, tensors)
         if way is Way.COLLECTIVE:
             return self.collective(call, site, lambda: func(*args, **kwargs))
-        if any(t.is_conj() or t.is_neg() or t.is_complex() or _torch.is_zero_tensor(t) for t in tensors):
+        if any(map(_torch.may_be_lazy_view, tensors)):
             with _torch.lazy_views_restored():
                 return self._audit(route, call, site, tensors, args, kwargs)
         return self._audit(route, call, site, tensors, args, kwargs)

@@ -11,7 +11,7 @@ from precaudit.capture.ledger import Ledger
 from precaudit.capture.memory import Entry, ShadowMemory
 from precaudit.capture.summaries import Summaries
 from precaudit.numerics.formats import dtype_name
-from precaudit.records.graph import Node, Role
+from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase, Site
 from precaudit.records.values import Kind, Observation
 
@@ -43,7 +43,7 @@ class Provenance:
         elif entry.blank or memory.was_overwritten(entry):
             memory.restart(entry)
             self._adopt(tensor, entry, site, OVERWRITTEN)
-        elif not entry.exact and memory.is_reinterpreted(tensor, entry):
+        elif not entry.exact and tensor.dtype is not entry.dtype and memory.is_reinterpreted(tensor, entry):
             self._adopt(tensor, entry, site, REINTERPRETED)
         elif entry.opaque and site.phase is Phase.FORWARD:
             self._adopt(tensor, entry, site, OPAQUE)
@@ -57,12 +57,19 @@ class Provenance:
         return entry
 
     def wrote(
-        self, tensor: Tensor, entry: Entry, site: Site, role: Role, inputs: tuple[int, ...], **more: Any
+        self,
+        tensor: Tensor,
+        entry: Entry,
+        site: Site,
+        role: Role,
+        inputs: tuple[int, ...],
+        arguments: tuple[tuple[str, Argument], ...] = (),
+        output: str = "out",
+        **more: Any,
     ) -> int:
         """Add the node of a result. Where only part of a storage was written, the rest is an input too."""
         if entry.node is not None and entry.node not in inputs and not memory.covers(tensor, entry):
             inputs = (*inputs, entry.node)
-        arguments, output = more.pop("arguments", ()), more.pop("output", "out")
         node = Node(
             site, role, inputs, arguments, output, dtype_name(tensor.dtype), tuple(tensor.shape), **more
         )

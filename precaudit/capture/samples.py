@@ -1,7 +1,8 @@
 """The measured elements of a result, as they wait for their statistics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ class Sample:
     step: int = 1
     verified: bool = True
     narrowing: bool = False
+    length: int = field(init=False)
+    """Elements in each row."""
+
+    def __post_init__(self) -> None:
+        self.length = self.rows.shape[1]
 
     def locate(self, position: float) -> tuple[int, ...]:
         element = int(position) // (2 if self.dtype.is_complex else 1)
@@ -52,16 +58,12 @@ def plausible_error(magnitude: Any, terms: Any) -> Any:
     return 2.0**-15 * magnitude / terms**0.5
 
 
-def length(sample: Sample) -> int:
-    return sample.rows.shape[1]
-
-
 def padded(samples: list[Sample]) -> Tensor:
     """[layout, samples, elements] for samples that are sorted by length. Short ones end in zeros."""
-    longest = length(samples[-1])
+    longest = samples[-1].length
     stacked = samples[0].rows.new_empty(len(samples[0].layout), len(samples), longest)
     start = 0
-    for n, alike in groupby(samples, length):
+    for n, alike in groupby(samples, attrgetter("length")):
         rows = [s.rows for s in alike]
         part = stacked[:, start : (start := start + len(rows))]
         torch.stack(rows, 1, out=part[:, :, :n])

@@ -62,6 +62,7 @@ class Session:
             _active = self
         with ExitStack() as stack:
             stack.callback(self._release)
+            self.observer.locator.begin()
             torch.clear_autocast_cache()  # its weights were rounded where the shadow could not see
             if model is not None:
                 with self.observer.observing("start") as site:
@@ -92,6 +93,7 @@ class Session:
         global _active
         self.mode.open, _active = False, None
         self.provenance.memory.clear()
+        self.observer.locator.end()
 
     def record(self) -> TraceRecord:
         """Everything so far."""

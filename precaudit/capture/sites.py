@@ -1,5 +1,6 @@
 """Finding the module, source line and phase of the op that is running."""
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -24,6 +25,7 @@ _OPTIMIZING = tuple(
 )
 _COMPILING = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _REMEMBERED_NODES = 1 << 17
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class _Frame(IntEnum):
@@ -33,22 +35,26 @@ class _Frame(IntEnum):
     DYNAMO = 3
 
 
+_USER, _LIBRARY, _OPTIMIZER, _DYNAMO = _Frame
+"""Plain names are quicker to look up, which counts for every frame of every op."""
+
+
 @cache
 def _classify(file: str) -> _Frame:
     if file.startswith(_OPTIMIZING):
-        return _Frame.OPTIMIZER
+        return _OPTIMIZER
     if file == _COMPILING:
-        return _Frame.DYNAMO
+        return _DYNAMO
     if file.startswith((_TORCH, _PACKAGE, "<frozen ", "<eval_with_key>")) and not file.startswith(_EXAMPLES):
-        return _Frame.LIBRARY
+        return _LIBRARY
     standard = file.startswith(_STDLIB) and "-packages" not in file[len(_STDLIB) :]
-    return _Frame.LIBRARY if standard else _Frame.USER
+    return _LIBRARY if standard else _USER
 
 
 def user_frame() -> FrameType | None:
     """The innermost frame outside torch, precaudit and the standard library."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _classify(frame.f_code.co_filename) is not _Frame.USER:
+    while frame is not None and _classify(frame.f_code.co_filename) is not _USER:
         frame = frame.f_back
     return frame
 
@@ -79,6 +85,18 @@ class Locator:
         self._places: dict[int, Place] = {}
         self._owners: dict[int, str] = {}
         self._lines: dict[str, Place] = {}
+        self._root: FrameType | None = None
+
+    def begin(self) -> None:
+        """Note the frame that starts the trace. Its callers stay the same, so no op need look at them."""
+        frame = root = user_frame()
+        while frame is not None and _classify(frame.f_code.co_filename) in (_USER, _LIBRARY):
+            frame = frame.f_back
+        if frame is None and root is not None and not root.f_code.co_flags & _RESUMABLE:
+            self._root = root
+
+    def end(self) -> None:
+        self._root = None
 
     def own(self, parameter: torch.Tensor, module: str) -> None:
         """Say which module a parameter belongs to."""
@@ -137,12 +155,14 @@ class Locator:
         frame: FrameType | None = sys._getframe(2)
         while frame is not None:
             kind = _classify(frame.f_code.co_filename)
-            if kind is _Frame.USER:
+            if kind is _USER:
                 if not file:
                     file, line = frame.f_code.co_filename, frame.f_lineno
-            elif kind is _Frame.OPTIMIZER:
+                if frame is self._root:
+                    break
+            elif kind is _OPTIMIZER:
                 optimizing = True
-            elif kind is _Frame.DYNAMO and frame.f_code.co_name == "compile_wrapper":
+            elif kind is _DYNAMO and frame.f_code.co_name == "compile_wrapper":
                 compiled = True
             frame = frame.f_back
         module = thread.modules[-1][1] if thread.modules else ""

@@ -4,11 +4,12 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 from precaudit.capture import columns, shortcuts
-from precaudit.capture.samples import READ_AS, Sample, length, padded
+from precaudit.capture.samples import READ_AS, Sample, padded
 from precaudit.numerics.formats import dtype_name
 from precaudit.numerics.stats import correct_bits
 from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms
@@ -23,7 +24,7 @@ _WIDTHS = (64, 512, 1280, 2112, 4096)
 def tally(samples: list[Sample]) -> list[OpRecord]:
     groups, elements = defaultdict(list), 0
     for s in samples:
-        n = length(s)
+        n = s.length
         # Padding would count as one more distinct value of a narrowing cast.
         width = n if s.narrowing or n > _WIDTHS[-1] else _WIDTHS[bisect_left(_WIDTHS, n)]
         groups[s.rows.device, width, s.layout, s.format.name, s.narrowing].append(s)
@@ -32,7 +33,7 @@ def tally(samples: list[Sample]) -> list[OpRecord]:
     batches = []
     for (device, n, *_), group in groups.items():
         size = max(1, _BATCH // n) if device.type == "cpu" else len(group)
-        group.sort(key=length)
+        group.sort(key=attrgetter("length"))
         batches += [
             (part := group[i : i + size], _columns(part, compiled)) for i in range(0, len(group), size)
         ]
@@ -42,7 +43,7 @@ def tally(samples: list[Sample]) -> list[OpRecord]:
         records += [
             _record(s, dict(zip(found, row, strict=True))) for s, *row in zip(part, *rows, strict=True)
         ]
-    return sorted(records, key=lambda record: record.node)
+    return sorted(records, key=attrgetter("node"))
 
 
 def _columns(samples: list[Sample], compiled: ModuleType | None) -> Mapping[str, Any]:
@@ -61,27 +62,32 @@ def _stats(s: Sample, row: Sequence[float], measured: int, sampled: bool) -> Err
 
 
 def _record(s: Sample, row: dict[str, Sequence[float]]) -> OpRecord:
-    measured = length(s)
+    measured, shadowed = s.length, "total" in row
     numel = math.prod(s.shape) * (2 if s.dtype.is_complex else 1)
     sampled, whole = measured < numel, math.sqrt(numel / measured)
-    operand, output, accumulation, *inherited = (term * whole for term in row["split"])
+    split, extremes = row["split"], row.get("range")
     reading, norm, real_mark, true_mark = row["other"]
     worst, probable, position, allowed = row["bound"]
-    flushed, flushed_energy, update, *others = symptoms = row["symptoms"]
-    extremes = row.get("range")
     return OpRecord(
         site=s.site,
         dtype=dtype_name(s.dtype),
         shape=s.shape,
         effective_format=(READ_AS[int(reading) - 1] if reading else s.operand_format).name,
         own=_stats(s, row["own"], measured if s.verified else 0, sampled),
-        total=_stats(s, row["total"], measured, sampled) if inherited else None,
-        split=Split(inherited[0] if inherited else None, operand, output, accumulation),
+        total=_stats(s, row["total"], measured, sampled) if shadowed else None,
+        split=Split(
+            split[3] * whole if shadowed else None, split[0] * whole, split[1] * whole, split[2] * whole
+        ),
         output=s.output,
         norm=norm * whole,
         bound=Bound(s.scale.terms, worst, probable, s.locate(position), allowed) if s.scale else None,
         nonfinite=Range(*extremes) if extremes and not all(map(math.isfinite, extremes[:2])) else None,
-        symptoms=Symptoms(flushed, flushed_energy, update * whole, *others) if any(symptoms) else _HEALTHY,
-        mark=Mark(hash((s.shape, s.selector.key(), s.step)), real_mark, true_mark if inherited else None),
+        symptoms=_symptoms(row["symptoms"], whole) if any(row["symptoms"]) else _HEALTHY,
+        mark=Mark(hash((s.shape, s.selector.key(), s.step)), real_mark, true_mark if shadowed else None),
         node=s.node,
     )
+
+
+def _symptoms(row: Sequence[float], whole: float) -> Symptoms:
+    flushed, flushed_energy, update, *others = row
+    return Symptoms(flushed, flushed_energy, update * whole, *others)

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from precaudit.diagnose.remember import per_trace
 from precaudit.numerics.formats import FORMATS, FP32, Format, get_format
 from precaudit.records.ops import OpRecord
 from precaudit.records.plain import Record
@@ -102,7 +103,8 @@ def _narrower(*names: str) -> Format:
 def shares(op: OpRecord) -> dict[Cause, float]:
     """The op's own squared error by cause."""
     narrow = narrowest(op).precision < FP32.precision
-    rounding, adding = (norm * norm for norm in (op.split.reduced_precision, op.split.accumulation))
+    rounding, adding = op.split.reduced_precision, op.split.accumulation
+    rounding, adding = rounding * rounding, adding * adding
     if narrow and adding > rounding / 4:
         # No order of fp32 additions moves a 16-bit result this far: the kernel rounded its intermediates.
         return {Cause.PRECISION: rounding + adding}
@@ -125,10 +127,12 @@ def cause(op: OpRecord) -> Cause:
     return max(found, key=found.__getitem__)
 
 
+@per_trace
 def _comparable(trace: TraceRecord) -> list[OpRecord]:
     return [op for op in trace.ops if 0 < op.own.rel < math.inf and not is_noise(op)]
 
 
+@per_trace
 def limit(trace: TraceRecord) -> Limit | None:
     totals: dict[tuple[Cause, str], float] = defaultdict(float)
     for op in _comparable(trace):

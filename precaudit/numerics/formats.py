@@ -79,6 +79,12 @@ def find_format(spec: object) -> Format | None:
     return _ALIASES.get(dtype_name(spec.__name__ if isinstance(spec, type) else str(spec)).lower())
 
 
+@cache
+def format_of(dtype: object) -> Format | None:
+    """`find_format` for a dtype, remembered."""
+    return find_format(dtype)
+
+
 def get_format(spec: object) -> Format:
     """Like `find_format`, for a format that must exist."""
     found = find_format(spec)

@@ -82,7 +82,7 @@ class Call:
         self, returned: Any, names: Sequence[str | None], changed: Sequence[str]
     ) -> dict[str, Tensor]:
         """By name, the tensors that this call returned, and those among its arguments that it `changed`."""
-        if isinstance(returned, Tensor) and not changed:
+        if not changed and isinstance(returned, Tensor):
             return {names[0] or "_0": returned}
         values = returned if len(self.op.returns) > 1 and returned is not None else (returned,)
         pairs = [(name or f"_{i}", value) for i, (name, value) in enumerate(zip(names, values, strict=False))]
@@ -96,7 +96,13 @@ class Call:
 
     def tensors(self) -> list[Tensor]:
         if self._tensors is None:
-            self._tensors = [t for name in self.op.tensors for t in tensors_in(self.args.get(name))]
+            found, args = [], self.args
+            for name in self.op.tensors:
+                if isinstance(value := args.get(name), Tensor):
+                    found.append(value)
+                elif value is not None:
+                    found += tensors_in(value)
+            self._tensors = found
         return self._tensors
 
     def run(self) -> Any:

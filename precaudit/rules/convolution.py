@@ -92,7 +92,8 @@ def _sample_backward(call: Call) -> list[Piece]:
     sizes = {"bias_sizes": [length(len(g.w), filters)]}
     cuts = {"grad_output": Grid((ALL, filters)), "weight": Grid((filters,))}
     if g.plain:
-        channels = spread(g.x.shape[1], max(3, side // g.w.shape[2]))
+        fewest = 3 if g.w[0, 0].numel() <= 9 else 1  # the fp64 kernel copies the input once for each tap
+        channels = spread(g.x.shape[1], max(fewest, side // g.w.shape[2]))
         cuts |= {"input": Grid((ALL, channels)), "weight": Grid((filters, channels))}
         outputs = {"grad_weight": cuts["weight"], "grad_bias": Grid((filters,))}
         return [*pieces, Piece(cuts, outputs, mask | sizes)]

@@ -39,7 +39,7 @@ def _sample(call: Call) -> list[Piece] | None:
     a, b = call[left], call[right]
     if a.dim() == 1:
         return None
-    side = max(16, 4 * WORK // max(1, a.shape[-1]))
+    side = max(10, 4 * WORK // max(1, a.shape[-1]))
     if b.dim() == 1:
         out = [spread(len(a), min(SAMPLE, 4 * side))]
         cuts = {left: Grid(tuple(out))}

@@ -71,12 +71,12 @@ class Rule:
         return tuple(n for n in self.writes(call) if n not in call.op.written) if self.writes else ()
 
     def written(self, call: Call) -> tuple[str, ...]:
-        return call.op.written + self.undeclared(call)
+        return call.op.written + self.undeclared(call) if self.writes else call.op.written
 
     def results(self, call: Call, returned: Any) -> dict[str, Tensor]:
-        return call.results(
-            returned, self.outputs or call.op.returns, call.op.unreturned + self.undeclared(call)
-        )
+        op = call.op
+        changed = op.unreturned + self.undeclared(call) if self.writes else op.unreturned
+        return call.results(returned, self.outputs or op.returns, changed)
 
 
 _rules: dict[str, Rule] = {}
@@ -152,4 +152,5 @@ def protected(call: Call) -> Call:
 def absolute(call: Call) -> Call:
     """The call on absolute values. For an op that is linear in its operands this gives `sum(|terms|)`."""
     scalars = {name: abs(call[name]) for name in ("alpha", "beta") if name in call.args}
-    return call.map(lambda t: t.abs() if t.is_floating_point() else t.clone()).replace(**scalars)
+    found = call.map(lambda t: t.abs() if t.is_floating_point() else t.clone())
+    return found.replace(**scalars) if scalars else found

@@ -40,7 +40,7 @@ class Grid:
         return tuple(reversed(index))
 
     def key(self) -> tuple[Any, ...]:
-        return tuple((s.start or 0, s.stop or 0, s.step or 1) for s in self.slices)
+        return tuple([(s.start or 0, s.stop or 0, s.step or 1) for s in self.slices])
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class Comb:
     def locate(self, position: Any, shape: Sequence[int]) -> tuple[Any, ...]:
         offset = position * self.step
         return tuple(
-            offset // max(stride, 1) % size for size, stride in zip(shape, self.strides, strict=True)
+            [offset // (stride or 1) % size for size, stride in zip(shape, self.strides, strict=True)]
         )
 
     def key(self) -> tuple[Any, ...]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from precaudit.diagnose.findings import amplified, kernels, nonfinite, recorded, underflow, updates
 from precaudit.diagnose.findings.flow import Flow
+from precaudit.diagnose.remember import per_trace
 from precaudit.records.findings import Finding
 from precaudit.records.trace import TraceRecord
 
@@ -20,15 +20,17 @@ _RULES = (
     kernels.hidden_precision,
     recorded.decision_flips,
 )
-_known: WeakKeyDictionary[TraceRecord, list[Finding]] = WeakKeyDictionary()
 
 
 def findings(trace: TraceRecord) -> list[Finding]:
     """One finding for each kind and place: the most severe first, and then in the order of execution."""
-    if trace not in _known:
-        flow = Flow(trace)
-        _known[trace] = merge(finding for rule in _RULES for finding in rule(flow))
-    return list(_known[trace])
+    return list(_findings(trace))
+
+
+@per_trace
+def _findings(trace: TraceRecord) -> list[Finding]:
+    flow = Flow(trace)
+    return merge(finding for rule in _RULES for finding in rule(flow))
 
 
 def merge(found: Iterable[Finding]) -> list[Finding]:

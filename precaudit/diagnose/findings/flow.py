@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from precaudit.records.graph import Node, Role
@@ -114,7 +114,12 @@ class Flow:
 
 def base(item: OpRecord | Node) -> str:
     """The op's name, alike for its in-place and foreach forms: `add` for `aten._foreach_add_`."""
-    return item.site.op.partition(".")[2].removeprefix("_foreach_").removesuffix("_")
+    return _base(item.site.op)
+
+
+@cache
+def _base(op: str) -> str:
+    return op.partition(".")[2].removeprefix("_foreach_").removesuffix("_")
 
 
 def is_in_place(item: OpRecord | Node) -> bool:
