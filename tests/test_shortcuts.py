@@ -220,8 +220,8 @@ def test_the_compiled_statistics_equal_the_torch_ones(dtype, own_only, monkeypat
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("own_only", [False, True])
 def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_only, monkeypatch):
-    runs, joined, samples = [], [], batched.samples
-    monkeypatch.setattr(batched, "samples", lambda calls: joined.append(len(calls)) or samples(calls))
+    runs, joined, samples = [], [], batched.Batch.samples
+    monkeypatch.setattr(batched.Batch, "samples", lambda b: joined.append(len(b.results)) or samples(b))
     for _ in range(2):
         with precaudit.trace(quiet=True, own_only=own_only) as run:
             awkward_ops(dtype)
@@ -232,7 +232,7 @@ def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_
 
 
 def test_a_failed_reference_of_joined_ops_is_listed(monkeypatch):
-    monkeypatch.setattr(batched, "samples", lambda calls: 1 / 0)
+    monkeypatch.setattr(batched.Batch, "samples", lambda batch: 1 / 0)
     with precaudit.trace(quiet=True) as run:
         torch.ones(3).tanh().sum()
     assert [op.site.op for op in run.ops] == ["aten.ones", "aten.sum"]

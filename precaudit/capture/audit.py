@@ -211,7 +211,15 @@ class Audit:
             thin = not (self.exhaustive or self.rule.sparse)
             ledger.add_sample(measure.sample(self.site, key, name, found, real, shadow, self.call, thin))
         elif self.operands is not None:
-            ledger.defer(batched.defer(self.site, key, name, self.operands, real, shadow, self.was))
+            selector = self.operands.selector
+            rows = {"real": batched.copy(real, selector)}
+            if shadow is not None:
+                rows["shadow"] = batched.copy(shadow, selector)
+            if self.was is not None:
+                rows["was"] = self.was
+            extremes = None if selector is WHOLE else measure.extremes(real, shadow)
+            result = batched.Result(self.site, key, tuple(real.shape), selector, extremes)
+            ledger.add_to_batch(result, name, self.operands, rows)
 
     def _shadow_call(self) -> Call:
         call, args = self.call, dict(self.call.args)

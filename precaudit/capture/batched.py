@@ -4,9 +4,8 @@ Each call only copies its sample. Later the samples of like calls are joined end
 reference serves them all. The records are those that `measure` would give one by one.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +15,16 @@ from precaudit.capture.samples import Sample
 from precaudit.numerics.formats import BF16, FP16, FP32
 from precaudit.records.ops import Site
 from precaudit.rules import rule_for
-from precaudit.rules.call import Call
+from precaudit.rules.call import Call, tensors_in
 from precaudit.rules.registry import Rule
-from precaudit.rules.sampling import SMALL, WHOLE, Piece, Selector, sample_of
+from precaudit.rules.sampling import SMALL, WHOLE, Comb, Piece, Selector, sample_of
 
 # Not fp64: a vectorised loop and its tail can differ in the last bit, which would look like an op's error.
 _FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
 
-@dataclass(slots=True)
-class Operands:
-    """Copies of the sampled elements of a call's tensors. It keeps none of the run's own alive."""
+class Operands(NamedTuple):
+    """A call with copies of its tensors' sampled elements. It keeps none of the run's own alive."""
 
     call: Call
     selector: Selector
@@ -34,23 +32,12 @@ class Operands:
     """The other arguments as text, which tells 0.0 from -0.0 and 1 from 1.0."""
 
 
-@dataclass(slots=True)
-class Deferred:
-    """One call that waits for its reference."""
-
+class Result(NamedTuple):
     site: Site
     node: int
-    output: str
     shape: tuple[int, ...]
-    operands: Operands
-    rows: dict[str, Tensor]
-    """What needs no reference: "real" and, where known, "shadow" and "was"."""
+    selector: Selector
     extremes: Tensor | None
-
-    def kind(self) -> tuple[Any, ...]:
-        """Calls of one kind can be joined."""
-        real, operands = self.rows["real"], self.operands
-        return operands.call.op, operands.scalars, real.dtype, real.device, *self.rows
 
 
 def take(call: Call, rule: Rule) -> Operands | None:
@@ -68,79 +55,66 @@ def take(call: Call, rule: Rule) -> Operands | None:
             return None
     selector, args, scalars = sample_of(first), dict(call.args), {}
     for name, value in args.items():
-        if isinstance(value, complex):
-            return None
         if isinstance(value, Tensor):
             args[name] = copy(value, selector)
         elif isinstance(value, (list, tuple)) and name in call.op.tensors:
             args[name] = [copy(value[0], selector)]
+        elif isinstance(value, complex):
+            return None
         else:
             scalars[name] = value
     return Operands(Call(call.op, args), selector, repr(scalars))
-
-
-def defer(
-    site: Site,
-    node: int,
-    name: str,
-    operands: Operands,
-    real: Tensor,
-    shadow: Tensor | None,
-    was: Tensor | None,
-) -> Deferred:
-    """Sample a call's result. `was` is the sample of the shadow that an in-place op replaced."""
-    selector = operands.selector
-    rows = {"real": copy(real, selector)}
-    if shadow is not None:
-        rows["shadow"] = copy(shadow, selector)
-    if was is not None:
-        rows["was"] = was
-    extremes = None if selector is WHOLE else measure.extremes(real, shadow)
-    return Deferred(site, node, name, tuple(real.shape), operands, rows, extremes)
 
 
 def copy(tensor: Tensor, selector: Selector) -> Tensor:
     """The sampled elements as a vector of their own."""
     if selector is WHOLE and tensor.is_contiguous():
         return torch.as_strided_copy(tensor, (tensor.numel(),), (1,))
+    if isinstance(selector, Comb) and tensor.stride() == selector.strides:
+        return torch.as_strided_copy(tensor, (selector.count(tensor),), (selector.step,))
     return selector(tensor).flatten().clone()
 
 
-def samples(calls: list[Deferred]) -> Iterator[Sample]:
-    """Evaluate calls of one kind."""
-    first = calls[0]
-    known = {name: torch.cat([call.rows[name] for call in calls]) for name in first.rows}
-    dtype, wide = known["real"].dtype, _joined([call.operands.call for call in calls])
-    cuts, results = [measure.Cut(Piece(), wide)], {first.output: known["real"]}
-    found = dict(measure.references(cuts, rule_for(wide.op), results))[first.output]
-    rows = found.rows | known
-    if wide.op.written:
-        rows["before"] = wide.tensors()[0]
-    layout, fmt = tuple(rows), _FORMATS[dtype]
-    parts = measure.stack(list(rows.values())).split([call.rows["real"].numel() for call in calls], 1)
-    for call, part in zip(calls, parts, strict=True):
-        yield Sample(
-            site=call.site,
-            node=call.node,
-            output=call.output,
-            dtype=dtype,
-            shape=call.shape,
-            format=fmt,
-            operand_format=fmt,
-            layout=layout,
-            rows=part,
-            selector=call.operands.selector,
-            scale=found.scale,
-            extremes=call.extremes,
-        )
+class Batch:
+    """Calls of one op with the same scalars, dtype and device, which wait for their reference."""
 
+    def __init__(self, call: Call, output: str) -> None:
+        self.call, self.output = call, output
+        self.results: list[Result] = []
+        self._operands: dict[str, list[Tensor]] = {
+            n: [] for n in call.op.tensors if tensors_in(call.args.get(n))
+        }
+        self._rows: dict[str, list[Tensor]] = defaultdict(list)
 
-def _joined(calls: list[Call]) -> Call:
-    """One fp64 call on the operands of all."""
-    args = dict(calls[0].args)
-    for name, value in args.items():
-        if isinstance(value, Tensor):
-            args[name] = torch.cat([call.args[name] for call in calls]).double()
-        elif isinstance(value, list) and name in calls[0].op.tensors:
-            args[name] = [torch.cat([call.args[name][0] for call in calls]).double()]
-    return Call(calls[0].op, args)
+    def add(self, result: Result, call: Call, rows: dict[str, Tensor]) -> None:
+        """`rows` are those that need no reference: "real" and, where known, "shadow" and "was"."""
+        self.results.append(result)
+        for parts, tensor in zip(self._operands.values(), call.tensors(), strict=True):
+            parts.append(tensor)
+        for name, row in rows.items():
+            self._rows[name].append(row)
+
+    def samples(self) -> list[Sample]:
+        known = {name: torch.cat(parts) for name, parts in self._rows.items()}
+        dtype, wide = known["real"].dtype, self._joined()
+        cuts, results = [measure.Cut(Piece(), wide)], {self.output: known["real"]}
+        found = dict(measure.references(cuts, rule_for(wide.op), results))[self.output]
+        rows = found.rows | known
+        if wide.op.written:
+            rows["before"] = wide.tensors()[0]
+        layout, fmt = tuple(rows), _FORMATS[dtype]
+        parts = measure.stack(list(rows.values())).split(list(map(Tensor.numel, self._rows["real"])), 1)
+        return [
+            Sample(
+                site, node, self.output, dtype, shape, fmt, fmt, layout, part, selector, found.scale, extremes
+            )
+            for (site, node, shape, selector, extremes), part in zip(self.results, parts, strict=True)
+        ]
+
+    def _joined(self) -> Call:
+        """One fp64 call on the operands of all."""
+        args = dict(self.call.args)
+        for name, parts in self._operands.items():
+            joined = torch.cat(parts).double()
+            args[name] = joined if isinstance(args[name], Tensor) else [joined]
+        return Call(self.call.op, args)

@@ -4,7 +4,6 @@ import math
 import statistics
 import threading
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -83,8 +82,8 @@ class Ledger:
         self._new: dict[int, Node] = {}
         self._late: list[tuple[int, str, Callable[[Any], Any], Tensor]] = []
         self._samples: list[Sample] = []
-        self._deferred: dict[Any, list[batched.Deferred]] = defaultdict(list)
-        self._unresolved: list[Callable[[], Observation]] = []
+        self._batches: dict[Any, batched.Batch] = {}
+        self._unresolved: list[Observation | Callable[[], Observation]] = []
         self._waiting, self._on_cpu = 0, True
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
@@ -113,14 +112,20 @@ class Ledger:
         self._waiting += sample.rows.numel()
         self._on_cpu = sample.rows.is_cpu
 
-    def defer(self, call: batched.Deferred) -> None:
-        self._deferred[call.kind()].append(call)
-        real = call.rows["real"]
-        self._waiting += real.numel() * (len(call.rows) + 3)  # the rows that its sample will have
+    def add_to_batch(
+        self, result: batched.Result, output: str, operands: batched.Operands, rows: dict[str, Tensor]
+    ) -> None:
+        call, real = operands.call, rows["real"]
+        kind = call.op, operands.scalars, real.dtype, real.device, *rows
+        if (batch := self._batches.get(kind)) is None:
+            batch = self._batches[kind] = batched.Batch(call, output)
+        batch.add(result, call, rows)
+        self._waiting += real.numel() * (len(rows) + 3)  # the rows that its sample will have
         self._on_cpu = real.is_cpu
 
-    def add_observation(self, resolve: Callable[[], Observation]) -> None:
-        self._unresolved.append(resolve)
+    def add_observation(self, resolve: Callable[[], Observation], ready: bool = False) -> None:
+        """One that is `ready` needs no GPU. Left waiting, its closures would burden the garbage collector."""
+        self._unresolved.append(resolve() if ready else resolve)
 
     def unaudited(self, site: Site, reason: str) -> None:
         known = self._unaudited.get(key := (site.place, reason))
@@ -134,11 +139,11 @@ class Ledger:
         """Compute the waiting statistics. This is where the host waits for a GPU."""
         samples, nodes, late, unresolved = self._samples, self._new, self._late, self._unresolved
         self._samples, self._new, self._late, self._unresolved, self._waiting = [], {}, [], [], 0
-        deferred, self._deferred = self._deferred, defaultdict(list)
+        batches, self._batches = self._batches, {}
         for key, name, convert, value in late:
             nodes[key] = replace(nodes[key], **{name: convert(value.item())})
-        ops = self._tally(samples + self._evaluate(deferred.values()))
-        observations = [resolve() for resolve in unresolved]
+        ops = self._tally(samples + self._evaluate(batches.values()))
+        observations = [seen if isinstance(seen, Observation) else seen() for seen in unresolved]
         step = self.step
         step.ops += len(ops)
         step.own = max([step.own, *(op.own.rel for op in ops if math.isfinite(op.own.rel))])
@@ -154,14 +159,14 @@ class Ledger:
             self._summarise(ops, nodes, observations, bool(troubled))
         self.full = self.full or len(self.nodes) > MAX_NODES
 
-    def _evaluate(self, kinds: Iterable[list[batched.Deferred]]) -> list[Sample]:
+    def _evaluate(self, batches: Iterable[batched.Batch]) -> list[Sample]:
         samples: list[Sample] = []
-        for calls in kinds:
+        for batch in batches:
             try:
-                samples += batched.samples(calls)
+                samples += batch.samples()
             except Exception as error:
-                for call in calls:
-                    self.unaudited(call.site, f"its fp64 reference failed ({describe(error)})")
+                for result in batch.results:
+                    self.unaudited(result.site, f"its fp64 reference failed ({describe(error)})")
         return samples
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
