@@ -187,6 +187,8 @@ def awkward_ops(dtype):
             x.lerp_(y, 1e-3).add_(size * 1e-9)
             torch._foreach_mul_([x, y], [0.5, 3.0])
             torch._foreach_add([x, y], [y, x], alpha=2)
+            torch._foreach_mul([x, y], torch.tensor(0.3, dtype=dtype))
+
             for zero in (0.0, -0.0):
                 x / zero
             if len(shape) == 2:

@@ -42,7 +42,7 @@ class Result(NamedTuple):
 
 def take(call: Call, rule: Rule) -> Operands | None:
     """Sample a call's operands, if it is arithmetic on tensors that are all alike."""
-    if not rule.elementwise or rule.moves or rule.scale is None or call.op.outs:
+    if not rule.elementwise or rule.moves or rule.scale is None or call.op.outs or not call.tensors():
         return None
     first, *others = call.tensors()
     dtype, shape, count = first.dtype, first.shape, first.numel()
@@ -56,6 +56,8 @@ def take(call: Call, rule: Rule) -> Operands | None:
     selector, args, scalars = sample_of(first), dict(call.args), {}
     for name, value in args.items():
         if isinstance(value, Tensor):
+            if rule.split:  # beside lists, a tensor stands for one number
+                return None
             args[name] = copy(value, selector)
         elif isinstance(value, (list, tuple)) and name in call.op.tensors:
             args[name] = [copy(value[0], selector)]
