@@ -83,7 +83,7 @@ class Ledger:
         self._late: list[tuple[int, str, Callable[[Any], Any], Tensor]] = []
         self._samples: list[Sample] = []
         self._batches: dict[Any, batched.Batch] = {}
-        self._unresolved: list[Observation | Callable[[], Observation]] = []
+        self._unresolved: list[Callable[[], Observation]] = []
         self._waiting, self._on_cpu = 0, True
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
@@ -123,9 +123,8 @@ class Ledger:
         self._waiting += real.numel() * (len(rows) + 3)  # the rows that its sample will have
         self._on_cpu = real.is_cpu
 
-    def add_observation(self, resolve: Callable[[], Observation], ready: bool = False) -> None:
-        """One that is `ready` needs no GPU. Left waiting, its closures would burden the garbage collector."""
-        self._unresolved.append(resolve() if ready else resolve)
+    def add_observation(self, resolve: Callable[[], Observation]) -> None:
+        self._unresolved.append(resolve)
 
     def unaudited(self, site: Site, reason: str) -> None:
         known = self._unaudited.get(key := (site.place, reason))
@@ -143,7 +142,7 @@ class Ledger:
         for key, name, convert, value in late:
             nodes[key] = replace(nodes[key], **{name: convert(value.item())})
         ops = self._tally(samples + self._evaluate(batches.values()))
-        observations = [seen if isinstance(seen, Observation) else seen() for seen in unresolved]
+        observations = [resolve() for resolve in unresolved]
         step = self.step
         step.ops += len(ops)
         step.own = max([step.own, *(op.own.rel for op in ops if math.isfinite(op.own.rel))])

@@ -67,7 +67,7 @@ class Observer:
             value = self.provenance.summaries.summarise(local, shadow, **options)
         if kind in (Kind.PARAMETER, Kind.BUFFER):
             self._seen[kind, name] = node
-        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call), local.is_cpu)
+        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
 
     def boundary(self, kind: Kind, name: str, tensor: Tensor, site: Site, call: int, batch: int) -> None:
         """Sketch what crosses a module's boundary. A tensor that crosses several is sketched once."""
@@ -79,7 +79,7 @@ class Observer:
                 self.provenance.summaries.boundary(tensor, memory.peek(tensor, entry), batch)
             )
         value = self._boundaries[key]
-        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call), tensor.is_cpu)
+        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
 
     def add_model(self, model: nn.Module, site: Site) -> None:
         self.models.add(model)

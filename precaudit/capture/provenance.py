@@ -95,6 +95,4 @@ class Provenance:
         key = self.wrote(whole, entry, site, Role.SOURCE, ())
         if not self.own_only and not self.ledger.full and whole.numel():
             value = self.summaries.summarise(whole, whole, identity=True, bag=True)
-            self.ledger.add_observation(
-                lambda: Observation(Kind.SOURCE, "", site, value(), key), whole.is_cpu
-            )
+            self.ledger.add_observation(lambda: Observation(Kind.SOURCE, "", site, value(), key))
