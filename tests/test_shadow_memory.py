@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from shadow_kit import check, reasons, shadowed
 
 import precaudit
+from precaudit.capture import session
 
 
 def overlapping(tensor):
@@ -216,6 +217,16 @@ def test_reading_bits_as_another_dtype_is_listed():
     x = torch.randn(8)
     run, real, shadow = shadowed(lambda: ((x / 3).view(torch.int32) & -8192).view(torch.float32))
     assert torch.equal(shadow, real.double()) and "another dtype" in reasons(run)
+
+
+def test_inference_keeps_a_weights_shadow_only_once_it_is_read_again():
+    model, x, kept = torch.nn.Linear(1024, 512), torch.randn(3, 1024), []
+    true = copy.deepcopy(model).double()(x.double())
+    with torch.no_grad(), precaudit.trace(model, quiet=True) as run:
+        for _ in range(3):
+            assert gap(run.shadow(model(x)), true) < 1e-14
+            kept.append(session.active().provenance.memory.entry(model.weight).buffer is not None)
+    assert kept == [False, True, True] and not run.unaudited
 
 
 def test_large_shadows_are_the_fp64_run():

@@ -1,6 +1,7 @@
 """The fast ways to summarise and to tally give the answers of the plain ways."""
 
 import math
+import threading
 import weakref
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture import batched, columns, ledger, shortcuts, summaries, tally
+from precaudit.numerics import sketch
 
 LARGE = shortcuts.COMPILED_FROM
 SEVERAL_CHUNKS = 9 * LARGE + 3
@@ -135,6 +137,16 @@ def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
     np.testing.assert_equal(*found)
 
 
+def test_a_scan_needs_no_new_thread(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    x = torch.randn(SEVERAL_CHUNKS)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert summaries.Summaries().fingerprint(x)().digest == sketch.digest(x)
+
+
 def test_a_scanned_weight_can_still_be_resized():
     model = torch.nn.Linear(1024, LARGE // 1024)
     with precaudit.trace(model, quiet=True):
@@ -168,10 +180,16 @@ def test_a_record_does_not_depend_on_its_batch(mode, own_only, monkeypatch):
 
 
 def assert_alike(pairs):
+    def figures(record):
+        fields = asdict(record)
+        for stats in filter(None, (fields["own"], fields["total"])):
+            stats["bits"] = 2 ** stats["bits"]  # a logarithm near zero has no relative accuracy
+        return tree_leaves(fields)
+
     for fast, plain in pairs:
-        assert tree_leaves(asdict(fast)) == [
+        assert figures(fast) == [
             pytest.approx(x, rel=1e-11, abs=0, nan_ok=True) if isinstance(x, float) else x
-            for x in tree_leaves(asdict(plain))
+            for x in figures(plain)
         ]
 
 

@@ -79,3 +79,17 @@ def test_a_model_called_in_another_thread_is_traced():
         shadow = run.shadow(outputs[0])
     assert gap(shadow, net().double()(x.double())) < 1e-14
     assert {op.site.module for op in run.ops if op.site.op == "aten.mm"} == {"up", "down"}
+
+
+def test_a_trace_that_starts_inside_an_optimizer_sees_that_it_does():
+    """The frames above the one that starts a trace are skipped only if none of them matters."""
+    w, phases = torch.ones(3, requires_grad=True), []
+
+    def closure():
+        with torch.no_grad(), precaudit.trace(quiet=True) as run:
+            w.sin()
+        phases.append(run.ops[0].site.phase)
+
+    closure()
+    torch.optim.SGD([w]).step(closure)
+    assert phases == ["forward", "optimizer"]

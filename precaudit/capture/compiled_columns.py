@@ -50,7 +50,7 @@ class _Batch:
 
     def _errors(self, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The error's columns, and the norms of `true`."""
-        ulps = np.empty(true.shape, np.float32)
+        ulps = np.zeros(true.shape, np.float32)
         error, norm, max_abs, *worst = _usual(
             kernels.errors(self.row["real"], true, self.lengths, self.grid, ulps)
         ).T

@@ -5,6 +5,7 @@ A function gives None for a tensor that it cannot take, such as one with masked 
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,11 @@ def scan(
         for kind, by_column, sums in zip(hashed, columns, rows, strict=False):
             found.digests[kind] = _digest(sums, by_column[: WIDTH * kind.itemsize // 8])
         if total:
-            found.total, found.fits = (
-                totals,
-                dict(zip(hashed[1:], kernels.fits(data[: 4 * HEAD]), strict=True)),
-            )
-        found.bag = bags.sum()
+            head = data[: 4 * HEAD].copy().view(np.float32)
+            found.total = totals.sum()
+            found.fits = dict(zip(hashed[1:], kernels.fits(head), strict=True))
+        if bag:
+            found.bag = (bags * sketch.BAG_FACTORS[1]).sum()
     if not np.abs(term).max() < SUSPECT:
         return None
     if numel <= WHOLE:
@@ -96,10 +97,11 @@ def _chunks(work: Callable[[int, int], Any], rows: int, width: int = WIDTH) -> l
     """`work(start, stop)` for each chunk of rows. The threads end with the call, so a fork finds none."""
     step = _CHUNK // width
     starts, threads = range(0, rows, step), torch.get_num_threads()
-    if len(starts) < _THREADED_FROM or threads == 1:
-        return [work(start, start + step) for start in starts]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda start: work(start, start + step), starts))
+    if len(starts) >= _THREADED_FROM and threads > 1:
+        # No thread can start while the interpreter exits, or beyond the system's limit.
+        with suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda start: work(start, start + step), starts))
+    return [work(start, start + step) for start in starts]
 
 
 def _joined(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -50,6 +50,7 @@ class Entry:
         "pending",
         "probe",
         "ref",
+        "widened",
     )
 
     def __init__(self, ref: "weakref.ref[Any]", dtype: torch.dtype, nbytes: int, on_cpu: bool) -> None:
@@ -66,6 +67,8 @@ class Entry:
         self.opaque = False
         """A kernel's private result, for which the rule computes no shadow."""
         self.parameter = False
+        self.widened = False
+        """Its values were once converted for an op, and not kept."""
         self.pending: list[Any] = []
         """Collectives that are still writing to it."""
         self.probe: bytes | None = None
@@ -128,6 +131,10 @@ def shadow(tensor: Tensor, entry: Entry) -> Tensor:
         a_slice = entry.nbytes > _LARGE and 8 * tensor.numel() * tensor.element_size() < entry.nbytes
         if a_slice or not is_inexact(tensor):
             return tensor.to(wide_dtype(tensor.dtype))
+        # Inference may never read a weight again, so it keeps the shadow only from the second time.
+        if entry.parameter and entry.nbytes > _LARGE and not entry.widened and not torch.is_grad_enabled():
+            entry.widened = True
+            return _view(_widened(entry), tensor)
     return _view(_data(tensor, entry), tensor)
 
 
@@ -276,9 +283,13 @@ def _element(tensor: Tensor) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
 
 
+def _widened(entry: Entry) -> Tensor:
+    return allocation.copy(whole_storage(entry, entry.dtype), wide_dtype(entry.dtype))
+
+
 def _data(tensor: Tensor, entry: Entry) -> Tensor:
     if entry.buffer is None:
-        entry.hold(_Buffer(allocation.copy(whole_storage(entry, entry.dtype), wide_dtype(entry.dtype))))
+        entry.hold(_Buffer(_widened(entry)))
         if entry.guarded and entry.guard is None:
             entry.guard = _checksum(entry)
     assert entry.buffer is not None

@@ -1,4 +1,7 @@
-"""Compiling with numba, which is optional: import this module only where an `ImportError` is handled."""
+"""Compiling with numba, which is optional: import this module only where an `ImportError` is handled.
+
+The kernels use plain loops. Array expressions and assignments to slices take seconds each to compile.
+"""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ import numpy as np
 from precaudit.numerics.compiling import compiled, summing
 from precaudit.numerics.sketch import BAG_FACTORS, BUCKETS, WIDTH
 
-_FIRST, _SECOND = BAG_FACTORS
+_FIRST = BAG_FACTORS[0]
 
 
 @compiled
@@ -19,7 +19,7 @@ def scan(data: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...]
     """Of fp32 rows: the sums of words by row and by column, the sketch's term, the total and the bag.
 
     The sums of words have an entry each for fp32, fp16 and bf16. The last two and the total need `narrow`.
-    The bag is in an array, since those add with wrapping.
+    The total and the bag are by column too, and the bag lacks its last factor.
     """
     term, totals, bag = np.zeros((2, WIDTH)), np.zeros(WIDTH), np.zeros(WIDTH, np.int64)
     columns, rows = np.zeros((3, WIDTH // 2), np.int64), np.zeros((3, len(weights)), np.int64)
@@ -39,14 +39,14 @@ def scan(data: Any, weights: Any, narrow: bool, bagged: bool) -> tuple[Any, ...]
         if bagged:
             for j in range(WIDTH):
                 bag[j] += _mix(_mix(np.float64(x[j]).view(np.int64)) * _FIRST)
-    return rows, columns, term, totals.sum(), np.full(1, bag.sum() * _SECOND)
+    return rows, columns, term, totals, bag
 
 
 @compiled
-def fits(data: Any) -> tuple[bool, bool]:
+def fits(values: Any) -> tuple[bool, bool]:
     """Whether fp16, and whether bf16, holds all of these finite fp32 numbers."""
     half = brain = True
-    for x in data.copy().view(np.float32):
+    for x in values:
         bits, steps = np.float32(x).view(np.uint32), np.float64(x) * 2.0**24
         half = half and bits & 0x1FFF == 0 and abs(x) <= 65504 and steps == np.floor(steps)
         brain = brain and bits & 0xFFFF == 0
@@ -79,11 +79,11 @@ def term(values: Any, weights: Any) -> Any:
 @compiled
 def folded(sums: Any, signs: Any) -> Any:
     """The sketch, from the sum of its terms."""
-    found = np.zeros((2, BUCKETS))
+    found = np.zeros(2 * BUCKETS)
     for k in range(2):
         for j in range(WIDTH):
-            found[k, j % BUCKETS] += sums[k, j] * signs[j, k]
-    return found.reshape(-1) * 0.5**0.5
+            found[k * BUCKETS + j % BUCKETS] += sums[k, j] * signs[j, k] * 0.5**0.5
+    return found
 
 
 @compiled
@@ -117,7 +117,8 @@ def _load(data: Any, index: int, row: Any) -> None:
     part = data[index * len(row) : (index + 1) * len(row)]
     for j in range(len(part)):
         row[j] = part[j]
-    row[len(part) :] = 0
+    for j in range(len(part), len(row)):
+        row[j] = 0
 
 
 @compiled

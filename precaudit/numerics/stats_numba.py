@@ -19,7 +19,7 @@ def errors(real: Any, true: Any, lengths: Any, grid: Any, ulps: Any) -> Any:
     """For each row: the norms of the error and of `true`, the largest error, and the most ULPs and where.
 
     `grid` is the format's smallest normal number, its largest power of two, its epsilon and its largest
-    number. The error of each element in ULPs goes to `ulps`.
+    number. The error of each element in ULPs goes to `ulps`, which holds zeros.
     """
     found = np.empty((len(real), 5))
     size, units = np.empty(real.shape[1]), np.empty(real.shape[1])
@@ -31,9 +31,9 @@ def errors(real: Any, true: Any, lengths: Any, grid: Any, ulps: Any) -> Any:
             units[j] = size[j] / _ulp(y[j], grid)
         for j in range(n):
             out[j] = units[j]
-        out[n:] = 0
         position = _argmax(units[:n])
-        found[i] = _norm(size[:n]), _norm(y[:n]), _largest_size(size[:n]), units[position], float(position)
+        found[i, 0], found[i, 1], found[i, 2] = _norm(size[:n]), _norm(y[:n]), _largest_size(size[:n])
+        found[i, 3], found[i, 4] = units[position], position
     return found
 
 
@@ -48,7 +48,7 @@ def bounds(real: Any, exact: Any, magnitude: Any, lengths: Any, grid: Any, facto
     allowed, likely, share = np.empty(width), np.empty(width), np.empty(width)
     for i, n in enumerate(lengths):
         x, y, scale = real[i], exact[i], magnitude[i]
-        floor, worst, probable = factors[i]
+        floor, worst, probable = factors[i, 0], factors[i, 1], factors[i, 2]
         for j in range(n):
             step = _ulp(y[j], grid)
             rounding[j] = np.rint(y[j] / step) * step
@@ -65,14 +65,9 @@ def bounds(real: Any, exact: Any, magnitude: Any, lengths: Any, grid: Any, facto
         for j in range(n):
             rounding[j] -= y[j]
         position, wrong = _argmax(share[:n]), _norm(error[:n])
-        found[i] = (
-            np.nan if overflows else _norm(rounding[:n]),
-            _norm(adding[:n]),
-            share[position],
-            wrong / _norm(likely[:n]) if wrong else 0.0,
-            float(position),
-            allowed[position],
-        )
+        found[i, 0], found[i, 1] = np.nan if overflows else _norm(rounding[:n]), _norm(adding[:n])
+        found[i, 2], found[i, 3] = share[position], wrong / _norm(likely[:n]) if wrong else 0.0
+        found[i, 4], found[i, 5] = position, allowed[position]
     return found
 
 
@@ -87,9 +82,12 @@ def shares(values: Any, less: Any, a: Any, b: Any, lengths: Any) -> Any:
         for j in range(n):
             picked[j] = change[j] if left[j] == right[j] else 0.0
         whole, count = _norm(change[:n]), _nonzero(picked[:n])
-        found[i] = whole, 0.0, 0.0
-        if count:
-            found[i, 1:] = count / _nonzero(change[:n]), (_norm(picked[:n]) / whole) ** 2
+        part = _norm(picked[:n]) / whole if count else 0.0
+        found[i, 0], found[i, 1], found[i, 2] = (
+            whole,
+            count / _nonzero(change[:n]) if count else 0.0,
+            part * part,
+        )
     return found
 
 
