@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from contextlib import ExitStack
 from dataclasses import asdict
 
 import numpy as np
@@ -268,3 +269,33 @@ def test_a_waiting_op_keeps_no_tensor_of_the_run_alive():
         storages = [weakref.ref(t.untyped_storage()) for t in (x, y)]
         del x, y
         assert [storage() for storage in storages] == [None, None]
+
+
+def test_a_waiting_op_is_judged_in_the_denormal_mode_that_it_ran_in():
+    x = torch.full((8,), 1e-40)
+    with precaudit.trace(quiet=True) as run:
+        try:
+            torch.set_flush_denormal(True)
+            x * 1e10
+        finally:
+            torch.set_flush_denormal(False)
+    assert run.ops[0].own.rel < 1e-7 and not run.findings
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_opposite_infinities_in_a_large_tensor_raise_no_numpy_warning():
+    x = torch.randn(SEVERAL_CHUNKS)
+    x[3], x[9], x[-1], x[-1025] = math.inf, -math.inf, math.inf, -math.inf
+    with np.errstate(all="raise"), precaudit.trace(quiet=True) as run:
+        x.abs()
+    assert len(run.ops) == 1 and not run.unaudited
+
+
+def test_a_function_that_starts_a_trace_and_returns_frees_its_tensors():
+    def start(stack):
+        batch = torch.ones(3)
+        stack.enter_context(precaudit.trace(quiet=True))
+        return weakref.ref(batch)
+
+    with ExitStack() as stack:
+        assert start(stack)() is None

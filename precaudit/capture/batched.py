@@ -17,7 +17,7 @@ from precaudit.records.ops import Site
 from precaudit.rules import rule_for
 from precaudit.rules.call import Call, tensors_in
 from precaudit.rules.registry import Rule
-from precaudit.rules.sampling import SMALL, WHOLE, Comb, Piece, Selector, sample_of
+from precaudit.rules.sampling import SMALL, WHOLE, Piece, Selector, sample_of
 
 # Not fp64: a vectorised loop and its tail can differ in the last bit, which would look like an op's error.
 _FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     """A call with copies of its tensors' sampled elements. It keeps none of the run's own alive."""
 
     call: Call
+    dtype: torch.dtype
     selector: Selector
     scalars: str
     """The other arguments as text, which tells 0.0 from -0.0 and 1 from 1.0."""
@@ -65,23 +66,20 @@ def take(call: Call, rule: Rule) -> Operands | None:
             return None
         else:
             scalars[name] = value
-    return Operands(Call(call.op, args), selector, repr(scalars))
+    return Operands(Call(call.op, args), dtype, selector, repr(scalars))
 
 
 def copy(tensor: Tensor, selector: Selector) -> Tensor:
-    """The sampled elements as a vector of their own."""
-    if selector is WHOLE and tensor.is_contiguous():
-        return torch.as_strided_copy(tensor, (tensor.numel(),), (1,))
-    if isinstance(selector, Comb) and tensor.stride() == selector.strides:
-        return torch.as_strided_copy(tensor, (selector.count(tensor),), (selector.step,))
-    return selector(tensor).flatten().clone()
+    """The sampled elements as an fp64 vector. A later cast could meet another `set_flush_denormal`."""
+    part = (tensor if selector is WHOLE else selector(tensor)).flatten()
+    return part.clone() if part.dtype is torch.float64 else part.double()
 
 
 class Batch:
     """Calls of one op with the same scalars, dtype and device, which wait for their reference."""
 
-    def __init__(self, call: Call, output: str) -> None:
-        self.call, self.output = call, output
+    def __init__(self, call: Call, dtype: torch.dtype, output: str) -> None:
+        self.call, self.dtype, self.output = call, dtype, output
         self.results: list[Result] = []
         self._operands: dict[str, list[Tensor]] = {
             n: [] for n in call.op.tensors if tensors_in(call.args.get(n))
@@ -98,14 +96,14 @@ class Batch:
 
     def samples(self) -> list[Sample]:
         known = {name: torch.cat(parts) for name, parts in self._rows.items()}
-        dtype, wide = known["real"].dtype, self._joined()
+        dtype, wide = self.dtype, self._joined()
         cuts, results = [measure.Cut(Piece(), wide)], {self.output: known["real"]}
         found = dict(measure.references(cuts, rule_for(wide.op), results))[self.output]
         rows = found.rows | known
         if wide.op.written:
             rows["before"] = wide.tensors()[0]
         layout, fmt = tuple(rows), _FORMATS[dtype]
-        parts = measure.stack(list(rows.values())).split(list(map(Tensor.numel, self._rows["real"])), 1)
+        parts = torch.stack(list(rows.values())).split(list(map(Tensor.numel, self._rows["real"])), 1)
         return [
             Sample(
                 site, node, self.output, dtype, shape, fmt, fmt, layout, part, selector, found.scale, extremes
@@ -117,6 +115,6 @@ class Batch:
         """One fp64 call on the operands of all."""
         args = dict(self.call.args)
         for name, parts in self._operands.items():
-            joined = torch.cat(parts).double()
+            joined = torch.cat(parts)
             args[name] = joined if isinstance(args[name], Tensor) else [joined]
         return Call(self.call.op, args)

@@ -24,6 +24,7 @@ _THREADED_FROM = 4
 """Chunks that are worth starting threads for."""
 
 
+@np.errstate(all="ignore")
 def scan(
     flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...], total: bool, bag: bool
 ) -> Scan | None:
@@ -68,6 +69,7 @@ def digest(flat: Tensor) -> int | None:
     )
 
 
+@np.errstate(all="ignore")
 def project_rows(matrix: Tensor) -> tuple[np.ndarray, float] | None:
     count, length = matrix.shape
     inner = sketch.inner_length(length)

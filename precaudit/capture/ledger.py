@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from precaudit.capture import batched
@@ -19,6 +20,7 @@ from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
 from precaudit.records.trace import Step
 from precaudit.records.values import RESULTS, Kind, Observation
+from precaudit.rules.registry import Unsupported
 
 MAX_NODES = 150_000
 """A trace that holds this many results is full, whatever its number of steps."""
@@ -116,9 +118,9 @@ class Ledger:
         self, result: batched.Result, output: str, operands: batched.Operands, rows: dict[str, Tensor]
     ) -> None:
         call, real = operands.call, rows["real"]
-        kind = call.op, operands.scalars, real.dtype, real.device, *rows
+        kind = call.op, operands.scalars, operands.dtype, real.device, *rows
         if (batch := self._batches.get(kind)) is None:
-            batch = self._batches[kind] = batched.Batch(call, output)
+            batch = self._batches[kind] = batched.Batch(call, operands.dtype, output)
         batch.add(result, call, rows)
         self._waiting += real.numel() * (len(rows) + 3)  # the rows that its sample will have
         self._on_cpu = real.is_cpu
@@ -165,7 +167,7 @@ class Ledger:
                 samples += batch.samples()
             except Exception as error:
                 for result in batch.results:
-                    self.unaudited(result.site, f"its fp64 reference failed ({describe(error)})")
+                    self.unaudited(result.site, why_unchecked(error))
         return samples
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
@@ -214,6 +216,15 @@ class Ledger:
 @lru_cache(maxsize=1024)
 def _site(op: str, place: Place, step: int, rank: int) -> Site:
     return Site(op, place.module, place.file, place.line, place.phase, step, rank)
+
+
+def why_unchecked(error: Exception) -> str:
+    """What to list for an op whose reference raised this."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
+        return "there was no memory for its shadow; trace with own_only=True, which keeps none"
+    return f"its fp64 reference failed ({describe(error)})"
 
 
 def describe(error: BaseException) -> str:

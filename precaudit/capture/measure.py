@@ -222,7 +222,7 @@ def sample(
     if thin and n > SMALL:
         step = comb_step(n)
         parts = [part.reshape(-1)[::step] for part in parts]
-    stacked = stack(parts)
+    stacked = _stack(parts)
     if real.is_complex():
         stacked = torch.view_as_real(stacked)
     names = rule_for(call.op).operands
@@ -248,7 +248,7 @@ def sample(
     )
 
 
-def stack(rows: list[Tensor]) -> Tensor:
+def _stack(rows: list[Tensor]) -> Tensor:
     """The rows in their widest dtype. `torch.stack` alone takes a slow path for mixed ones."""
     wide = wide_dtype(rows[0].dtype)
     return torch.stack([row if row.dtype is wide else row.to(wide) for row in rows])

@@ -11,7 +11,7 @@ from precaudit import _torch
 from precaudit.capture import memory, other_paths, routes
 from precaudit.capture.audit import Audit
 from precaudit.capture.escapes import Escapes
-from precaudit.capture.ledger import describe
+from precaudit.capture.ledger import why_unchecked
 from precaudit.capture.models import leaves
 from precaudit.capture.observer import Observer
 from precaudit.capture.routes import Route, Way
@@ -20,7 +20,6 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
 from precaudit.rules.random import DRAWS_INSIDE
-from precaudit.rules.registry import Unsupported
 
 _COMPILED = (
     "torch.compile is switched off while tracing: these ops ran eagerly, and no compiled kernel was checked"
@@ -243,12 +242,8 @@ def _failure(work: Callable[..., None], *args: Any) -> str | None:
     """Do a part of an audit, and say why if it could not be done. Nothing here may stop the user's run."""
     try:
         work(*args)
-    except Unsupported as error:
-        return str(error)
     except Exception as error:
-        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
-            return "there was no memory for its shadow; trace with own_only=True, which keeps none"
-        return f"its fp64 reference failed ({describe(error)})"
+        return why_unchecked(error)
     return None
 
 

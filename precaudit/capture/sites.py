@@ -1,5 +1,6 @@
 """Finding the module, source line and phase of the op that is running."""
 
+import dis
 import inspect
 import os
 import sys
@@ -88,12 +89,15 @@ class Locator:
         self._root: FrameType | None = None
 
     def begin(self) -> None:
-        """Note the frame that starts the trace. Its callers stay the same, so no op need look at them."""
+        """Note the frame whose `with` starts the trace. No op need look at its callers, which stay the same.
+
+        Any other frame may return first, and keeping it would keep its tensors alive.
+        """
         frame = root = user_frame()
         while frame is not None and _classify(frame.f_code.co_filename) in (_USER, _LIBRARY):
             frame = frame.f_back
         if frame is None and root is not None and not root.f_code.co_flags & _RESUMABLE:
-            self._root = root
+            self._root = root if dis.opname[root.f_code.co_code[root.f_lasti]] == "BEFORE_WITH" else None
 
     def end(self) -> None:
         self._root = None

@@ -92,7 +92,8 @@ def _sample_backward(call: Call) -> list[Piece]:
     sizes = {"bias_sizes": [length(len(g.w), filters)]}
     cuts = {"grad_output": Grid((ALL, filters)), "weight": Grid((filters,))}
     if g.plain:
-        fewest = 3 if g.w[0, 0].numel() <= 9 else 1  # the fp64 kernel copies the input once for each tap
+        # The fp64 kernel copies each channel once for every tap.
+        fewest = 3 if terms * math.prod(g.w.shape[2:]) <= 16 * WORK else 1
         channels = spread(g.x.shape[1], max(fewest, side // g.w.shape[2]))
         cuts |= {"input": Grid((ALL, channels)), "weight": Grid((filters, channels))}
         outputs = {"grad_weight": cuts["weight"], "grad_bias": Grid((filters,))}

@@ -51,13 +51,10 @@ class Comb:
     strides: tuple[int, ...]
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        count = self.count(tensor)
+        count = (tensor.numel() - 1) // self.step + 1
         if tensor.stride() == self.strides:
             return tensor.as_strided((count,), (self.step,))
         return tensor[self.locate(torch.arange(count, device=tensor.device), tensor.shape)]
-
-    def count(self, tensor: Tensor) -> int:
-        return (tensor.numel() - 1) // self.step + 1
 
     def locate(self, position: Any, shape: Sequence[int]) -> tuple[Any, ...]:
         offset = position * self.step
