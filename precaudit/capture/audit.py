@@ -1,29 +1,23 @@
 """Auditing one call of an op: its shadow, its own error and its nodes."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture import batched, measure, memory
+from precaudit.capture import measure, memory
+from precaudit.capture.arguments import scalar_arguments
 from precaudit.capture.escapes import Escapes
 from precaudit.capture.memory import Entry
+from precaudit.capture.own_error import OwnError
 from precaudit.capture.provenance import REINTERPRETED, Provenance
 from precaudit.numerics import sketch
-from precaudit.records.graph import Argument, Role
+from precaudit.records.graph import Role
 from precaudit.records.ops import Site
-from precaudit.rules.call import Call, Signature, is_inexact, map_tensors, tensors_in, wide_dtype
+from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
 from precaudit.rules.registry import Rule, Unsupported
-from precaudit.rules.sampling import SMALL, WHOLE
-
-_NOT_MATHEMATICS = frozenset(
-    """size shape sizes input_sizes input_size output_size bias_sizes normalized_shape split_sizes N C HxW
-    layout device pin_memory non_blocking memory_format generator half_to_float output_mask grad_input_mask
-    max_q max_k batch_sizes compute_log_sumexp return_debug_mask sparse_grad unsafe benchmark deterministic
-    cudnn_enabled allow_tf32 num_weights""".split()  # noqa: SIM905
-)
+from precaudit.rules.sampling import SMALL
 
 
 class Audit:
@@ -31,19 +25,17 @@ class Audit:
 
     __slots__ = (
         "call",
-        "cuts",
         "entries",
         "escapes",
         "exact",
         "exhaustive",
         "forced",
         "inputs",
-        "operands",
+        "own",
         "patching",
         "provenance",
         "rule",
         "site",
-        "was",
         "wide",
         "written",
     )
@@ -58,11 +50,9 @@ class Audit:
         self.exact = True
         """No input differs from its shadow."""
         self.forced: Tensor | bool = False
-        self.cuts: list[measure.Cut] | None = None
-        self.operands: batched.Operands | None = None
-        """Takes the place of `cuts` if the op is measured together with others."""
+        self.own: OwnError | None = None
+        """Made early for an op that overwrites its inputs."""
         self.wide: Call | None = None
-        self.was: Tensor | None = None
         self.patching = False
         """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
 
@@ -90,15 +80,11 @@ class Audit:
         self.inputs = tuple(inputs)
         if self.written and not drawing:
             if not self._moves_much():
-                self._copy_inputs()
+                self.own = OwnError(call, rule, self.exhaustive)
             if not provenance.own_only and not self._keeps_exact():
                 self.wide = self._shadow_call()
-                if self._updates():
-                    target = tensors_in(self.wide["self"])[0]
-                    if self.operands:
-                        self.was = batched.copy(target, self.operands.selector)
-                    elif self.cuts:
-                        self.was = self.cuts[0].piece.cuts.get("self", WHOLE)(target).clone()
+                if self.own and self._updates():
+                    self.own.keep_shadow(tensors_in(self.wide["self"])[0])
 
     def finish(self, returned: Any) -> None:
         rule, provenance = self.rule, self.provenance
@@ -116,7 +102,7 @@ class Audit:
         if rule.drawn:
             self.call = self.call.replace(**rule.drawn(returned))
         entries = {name: provenance.memory.entry(real) for name, real in results.items()}
-        found = {} if self.patching else self._own(results)
+        own = None if self.patching else self._measure(results)
         shadows = {} if provenance.own_only else self._replay(results, entries)
         arguments = scalar_arguments(self.call)
         for name, real in results.items():
@@ -127,9 +113,9 @@ class Audit:
             )
             entry.patchy = self.patching or (entry.patchy and not memory.covers(real, entry))
             self._annotate(key, role, real, shadows.get(name), returned)
-            if name in found or self.operands:
+            if own and own.covers(name):
                 shadow = None if provenance.own_only else memory.peek(real, entry)
-                self._record(key, name, found.get(name), real, shadow)
+                own.record(provenance.ledger, self.site, key, name, real, shadow)
             elif (
                 measure.is_recorded(name, real, rule)
                 and self.call.get("output_mask") is None
@@ -174,52 +160,20 @@ class Audit:
 
     def _updates(self) -> bool:
         """Whether this is an in-place change of values that were there, which rounding might swallow."""
-        if not self.rule.elementwise or "self" not in self.written or not (self.cuts or self.operands):
+        if self.own is None or not self.rule.elementwise or "self" not in self.written:
             return False
         target = tensors_in(self.call["self"])[0]
         return target.is_floating_point() and not self.entries[id(target)].blank
 
-    def _copy_inputs(self) -> None:
-        self.operands = None if self.exhaustive else batched.take(self.call, self.rule)
-        if self.operands is None:
-            self.cuts = measure.cut(self.call, self.rule, self.exhaustive)
-
-    def _own(self, results: dict[str, Tensor]) -> dict[str, measure.Found]:
+    def _measure(self, results: dict[str, Tensor]) -> OwnError | None:
         recorded = [name for name, real in results.items() if measure.is_recorded(name, real, self.rule)]
         if not recorded:
-            return {}
-        if self.cuts is None and self.operands is None:
-            if self._moves_much(results.values()):
-                return {name: measure.moved(results[name]) for name in recorded}
-            self._copy_inputs()
-        if self.cuts is None:
-            return {}
-        found = dict(measure.references(self.cuts, self.rule, results))
-        if self.written and self._updates():
-            rows = found["out" if "out" in found else "self"].rows
-            rows["before"] = tensors_in(self.cuts[0].call["self"])[0]
-            if self.was is not None:
-                rows["was"] = self.was
-        return found
-
-    def _record(
-        self, key: int, name: str, found: measure.Found | None, real: Tensor, shadow: Tensor | None
-    ) -> None:
-        """Hand one result's measured elements to the ledger."""
-        ledger = self.provenance.ledger
-        if found is not None:
-            thin = not (self.exhaustive or self.rule.sparse)
-            ledger.add_sample(measure.sample(self.site, key, name, found, real, shadow, self.call, thin))
-        elif self.operands is not None:
-            selector = self.operands.selector
-            rows = {"real": batched.copy(real, selector)}
-            if shadow is not None:
-                rows["shadow"] = batched.copy(shadow, selector)
-            if self.was is not None:
-                rows["was"] = self.was
-            extremes = None if selector is WHOLE else measure.extremes(real, shadow)
-            result = batched.Result(self.site, key, tuple(real.shape), selector, extremes)
-            ledger.add_to_batch(result, name, self.operands, rows)
+            return None
+        own = self.own or OwnError(
+            self.call, self.rule, self.exhaustive, exact=self._moves_much(results.values())
+        )
+        own.evaluate(results, recorded, self._updates())
+        return own
 
     def _shadow_call(self) -> Call:
         call, args = self.call, dict(self.call.args)
@@ -320,21 +274,3 @@ def _await_copy(call: Call, results: dict[str, Tensor]) -> None:
     for source in call.tensors():
         if source.is_cuda and any(real.is_cpu for real in results.values()):
             torch.cuda.current_stream(source.device).synchronize()
-
-
-@cache
-def _scalar_names(op: Signature) -> tuple[str, ...]:
-    return tuple(name for name in op.names if name not in _NOT_MATHEMATICS and name not in op.dtypes)
-
-
-def scalar_arguments(call: Call) -> tuple[tuple[str, Argument], ...]:
-    found = []
-    for name in _scalar_names(call.op):
-        value = call.args.get(name, call.op.defaults.get(name))
-        if isinstance(value, (list, tuple)) and name not in call.op.tensors:
-            value = value[0] if name == "scalars" and len(value) == 1 else repr(list(value))
-        if isinstance(value, complex):
-            value = repr(value)
-        if isinstance(value, (bool, int, float, str)) or (value is None and name not in call.op.tensors):
-            found.append((name, value))
-    return tuple(found)
