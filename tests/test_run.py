@@ -164,11 +164,11 @@ def test_a_signal_waits_until_the_records_are_whole(monkeypatch):
 
     whole, tally, calls = run(script("step()")), ledger.tally, []
 
-    def interrupted(samples):
+    def interrupted(samples, shortcuts):
         calls.append(samples)
         if len(calls) == 1:
             os.kill(os.getpid(), 2)
-        return tally(samples)
+        return tally(samples, shortcuts)
 
     monkeypatch.setattr(ledger, "tally", interrupted)
     trace = run(script("while True: step()"), status=130)

@@ -72,9 +72,9 @@ def both_scans(monkeypatch):
 
     def make(summarise):
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", 0)
-        fast = asdict(summarise(summaries.Summaries())())
+        fast = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts()))())
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", math.inf)
-        plain = asdict(summarise(summaries.Summaries())())
+        plain = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts()))())
         size = max(
             (np.abs(v).max(initial=0) for k, v in plain.items() if k in SUMS and v is not None), default=0
         )
@@ -134,7 +134,11 @@ def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
     x, found = torch.randn(SEVERAL_CHUNKS), []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        found.append(asdict(summaries.Summaries().summarise(x, x.double(), identity=True, bag=True)()))
+        found.append(
+            asdict(
+                summaries.Summaries(shortcuts.Shortcuts()).summarise(x, x.double(), identity=True, bag=True)()
+            )
+        )
     np.testing.assert_equal(*found)
 
 
@@ -145,7 +149,23 @@ def test_a_scan_needs_no_new_thread(monkeypatch):
     x = torch.randn(SEVERAL_CHUNKS)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert summaries.Summaries().fingerprint(x)().digest == sketch.digest(x)
+    assert summaries.Summaries(shortcuts.Shortcuts()).fingerprint(x)().digest == sketch.digest(x)
+
+
+@pytest.mark.parametrize(
+    ("own_only", "affordable", "loads"), [(False, False, True), (True, False, False), (True, True, True)]
+)
+def test_own_only_loads_numba_only_for_a_large_model(own_only, affordable, loads, monkeypatch):
+    loaded = set()
+    monkeypatch.setattr(shortcuts, "load", loaded.add)
+    monkeypatch.setattr(shortcuts, "AFFORDABLE_FROM", LARGE if affordable else LARGE + 1)
+    model = torch.nn.Linear(1024, LARGE // 1024)
+    with precaudit.trace(model, quiet=True, own_only=own_only):
+        y = model(torch.randn(4, 1024))
+        for _ in range(100):
+            y = y.tanh()
+        y.sum().backward()
+    assert loaded == ({"compiled_scans", "compiled_columns"} if loads else set())
 
 
 def test_a_scanned_weight_can_still_be_resized():
@@ -160,7 +180,7 @@ def test_a_scanned_weight_can_still_be_resized():
 def test_a_record_does_not_depend_on_its_batch(mode, own_only, monkeypatch):
     pairs = []
 
-    def both_ways(samples):
+    def both_ways(samples, _):
         together = tally.tally(samples)
         alone = [tally.tally([sample])[0] for sample in sorted(samples, key=lambda sample: sample.node)]
         pairs.extend(zip(*(sorted(found, key=place) for found in (together, alone)), strict=True))
@@ -221,7 +241,7 @@ def test_the_compiled_statistics_equal_the_torch_ones(dtype, own_only, monkeypat
     pytest.importorskip("numba")
     pairs, slow, in_torch = [], [], columns.columns
 
-    def both_ways(samples):
+    def both_ways(samples, _):
         plain = [tally.tally([sample])[0] for sample in samples]
         with monkeypatch.context() as patch:
             patch.setattr(shortcuts, "COMPILED_FROM", 0)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from precaudit.capture import batched
 from precaudit.capture.samples import Sample
+from precaudit.capture.shortcuts import Shortcuts
 from precaudit.capture.sites import Place
 from precaudit.capture.tally import tally
 from precaudit.records.graph import Node
@@ -68,8 +69,8 @@ class OpenStep:
 
 
 class Ledger:
-    def __init__(self, detailed_steps: int) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, detailed_steps: int, shortcuts: Shortcuts) -> None:
+        self.lock, self.shortcuts = threading.RLock(), shortcuts
         self.rank, self.detailed_steps = 0, detailed_steps
         self.before_site: Callable[[], None] | None = None
         """Looks for the rank, for as long as there is no process group."""
@@ -172,7 +173,7 @@ class Ledger:
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
         try:
-            return tally(samples)
+            return tally(samples, self.shortcuts)
         except Exception as error:
             for sample in samples:
                 self.unaudited(sample.site, f"its statistics failed: {describe(error)}")

@@ -29,7 +29,7 @@ OPAQUE = "it reads a fused kernel's internal result, such as a log-sum-exp, whic
 class Provenance:
     def __init__(self, ledger: Ledger, own_only: bool) -> None:
         self.ledger, self.own_only = ledger, own_only
-        self.memory, self.summaries = ShadowMemory(), Summaries()
+        self.memory, self.summaries = ShadowMemory(), Summaries(ledger.shortcuts)
         self.settle: Callable[[Tensor, Entry], None] = lambda tensor, entry: None
         """Finishes the collectives that were writing to a tensor."""
 

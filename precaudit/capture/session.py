@@ -17,6 +17,7 @@ from precaudit.capture.mode import Tracer
 from precaudit.capture.models import leaves
 from precaudit.capture.observer import Observer
 from precaudit.capture.provenance import Provenance
+from precaudit.capture.shortcuts import Shortcuts
 from precaudit.capture.sites import Locator
 from precaudit.errors import UsageError
 from precaudit.records.trace import TraceRecord
@@ -43,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 class Session:
     def __init__(self, *, exhaustive: bool, own_only: bool, detailed_steps: int, timeout: float = 30) -> None:
-        self.ledger = Ledger(detailed_steps)
+        self.ledger = Ledger(detailed_steps, Shortcuts(saving_memory=own_only))
         self.provenance = Provenance(self.ledger, own_only)
         self.observer = Observer(self.provenance, Locator())
         self.escapes = escapes.Escapes(self.provenance)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.capture import scans, shortcuts
+from precaudit.capture import scans
+from precaudit.capture.shortcuts import Shortcuts
 from precaudit.numerics import sketch
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.values import WHOLE, Value
@@ -27,13 +28,10 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Summaries:
-    """Makes one trace's summaries. From its first large tensor on, it uses numba for all that it can.
+    """Makes one trace's summaries."""
 
-    The choice is each trace's own, so that a sketch's last bits do not depend on what the process did before.
-    """
-
-    def __init__(self) -> None:
-        self._compiled: ModuleType | None = None
+    def __init__(self, shortcuts: Shortcuts) -> None:
+        self._shortcuts = shortcuts
 
     def summarise(
         self,
@@ -109,11 +107,8 @@ class Summaries:
 
     def _first(self, work: Callable[[ModuleType], Any], tensor: Tensor) -> Any:
         """Try the compiled way. None if it does not apply."""
-        if not tensor.is_cpu:
-            return None
-        if tensor.numel() >= shortcuts.COMPILED_FROM:
-            self._compiled = shortcuts.load("compiled_scans")
-        return None if self._compiled is None else work(self._compiled)
+        compiled = self._shortcuts.scans(tensor.numel()) if tensor.is_cpu else None
+        return None if compiled is None else work(compiled)
 
 
 @lru_cache(maxsize=1024)

@@ -8,8 +8,9 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from precaudit.capture import columns, shortcuts
+from precaudit.capture import columns
 from precaudit.capture.samples import READ_AS, Sample, padded
+from precaudit.capture.shortcuts import Shortcuts
 from precaudit.numerics.formats import dtype_name
 from precaudit.numerics.stats import correct_bits
 from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms
@@ -21,7 +22,7 @@ _WIDTHS = (64, 512, 1280, 2112, 4096)
 """Samples up to each of these lengths share a batch, since a pass costs more to start than to lengthen."""
 
 
-def tally(samples: list[Sample]) -> list[OpRecord]:
+def tally(samples: list[Sample], shortcuts: Shortcuts | None = None) -> list[OpRecord]:
     groups, elements = defaultdict(list), 0
     for s in samples:
         n = s.length
@@ -29,7 +30,7 @@ def tally(samples: list[Sample]) -> list[OpRecord]:
         width = n if s.narrowing or n > _WIDTHS[-1] else _WIDTHS[bisect_left(_WIDTHS, n)]
         groups[s.rows.device, width, s.layout, s.format.name, s.narrowing].append(s)
         elements += n * len(s.layout) * s.rows.is_cpu
-    compiled = shortcuts.load("compiled_columns") if elements >= shortcuts.COMPILED_FROM else None
+    compiled = (shortcuts or Shortcuts()).columns(elements)
     batches = []
     for (device, n, *_), group in groups.items():
         size = max(1, _BATCH // n) if device.type == "cpu" else len(group)
