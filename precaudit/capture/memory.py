@@ -1,4 +1,4 @@
-"""Shadow memory. A storage has one flat fp64 shadow, and a tensor's shadow is the same view of that."""
+"""Shadow memory. A storage has one fp64 shadow, and a tensor's shadow is the same view of that."""
 
 import ctypes
 import weakref
@@ -22,13 +22,17 @@ _BAND = 256
 
 
 class _Buffer:
-    """A flat shadow. A cast shares its input's until one of the two is written."""
+    """A storage's shadow, dense and of any shape. A cast shares its input's until one is written."""
 
     __slots__ = ("data", "users")
 
     def __init__(self, data: Tensor) -> None:
         self.data = data
         self.users = 0
+
+    @property
+    def flat(self) -> Tensor:
+        return self.data.as_strided((self.data.numel(),), (1,))
 
 
 class Entry:
@@ -123,7 +127,10 @@ def is_reinterpreted(tensor: Tensor, entry: Entry) -> bool:
 def shadow(tensor: Tensor, entry: Entry) -> Tensor:
     """The tensor's shadow, to be read."""
     if entry.buffer is not None and tensor.dtype is entry.dtype:
-        return _view(entry.buffer.data, tensor)
+        data = entry.buffer.data
+        # Most tensors are read as they were made. With the same layout, a view is the whole storage.
+        same = data.shape == tensor.shape and data.stride() == tensor.stride() and not tensor.is_neg()
+        return data if same else _view(data, tensor)
     if is_reinterpreted(tensor, entry):
         return tensor.to(wide_dtype(tensor.dtype))
     if entry.buffer is None:
@@ -149,7 +156,7 @@ def writable(tensor: Tensor, entry: Entry) -> Tensor:
         restart(entry)
         entry.dtype = _element(tensor)
     if entry.buffer is not None and entry.buffer.users > 1:
-        entry.hold(_Buffer(allocation.copy(entry.buffer.data, entry.buffer.data.dtype)))
+        entry.hold(_Buffer(allocation.copy(entry.buffer.flat, entry.buffer.data.dtype)))
     data = _data(tensor, entry)
     entry.exact = False
     return _view(data, tensor)
@@ -165,16 +172,15 @@ def store(tensor: Tensor, entry: Entry, values: Tensor, *, owned: bool = False) 
     if not covers(tensor, entry) or tensor.is_complex() or tensor.is_neg():
         writable(tensor, entry).copy_(values)
         return
-    count = tensor.numel()
     if (
         owned
         and values.stride() == tensor.stride()
         and values.device == tensor.device
         and not values.is_neg()
     ):
-        data = values.as_strided((count,), (1,))
+        data = values
     else:
-        data = allocation.empty(count, wide_dtype(tensor.dtype), tensor.device)
+        data = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), tensor.device)
         _view(data, tensor).copy_(values)
     entry.hold(_Buffer(data))
     entry.dtype, entry.exact = tensor.dtype, False
@@ -298,7 +304,7 @@ def _data(tensor: Tensor, entry: Entry) -> Tensor:
 
 def _view(data: Tensor, tensor: Tensor) -> Tensor:
     if tensor.dtype.is_complex:
-        data = torch.view_as_complex(data[: len(data) // 2 * 2].view(-1, 2))
+        data = torch.view_as_complex(data.as_strided((data.numel() // 2, 2), (2, 1)))
     view = data.as_strided(tensor.shape, tensor.stride(), data.storage_offset() + tensor.storage_offset())
     if tensor.is_conj():
         view = view.conj()
@@ -309,7 +315,7 @@ def _refit(entry: Entry, nbytes: int) -> None:
     """The storage was resized, by an op or, as FSDP does it, directly."""
     entry.nbytes, entry.probe, entry.guard = nbytes, None, None
     if entry.buffer is not None:
-        old = entry.buffer.data
+        old = entry.buffer.flat
         data = old.new_zeros(nbytes // entry.dtype.itemsize)
         data[: len(old)] = old[: len(data)]
         entry.hold(None if entry.exact else _Buffer(data))
