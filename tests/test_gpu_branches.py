@@ -22,11 +22,15 @@ def test_the_branches_for_a_gpu_give_the_same_records(dtype, monkeypatch):
             fit(model, batch, dtype=dtype, optimizer=torch.optim.AdamW(model.parameters(), foreach=True))
             (batch[0] * 90).exp().sum(0).mul(0)
         assert not run.unaudited
-        return [[op.own.rel, op.total.rel, *astuple(op.split), bool(op.nonfinite)] for op in run.ops]
+        ops = [[op.own.rel, op.total.rel, *astuple(op.split), bool(op.nonfinite)] for op in run.ops]
+        # AdamW's step counts are constants on the CPU, and sources elsewhere.
+        named = [seen for seen in run.record.observations if seen.kind != "source"]
+        figures = tree_leaves([ops, [seen.value.length or 0.0 for seen in named]])
+        return figures, [(seen.name, seen.value.digest) for seen in named]
 
-    on_cpu = step()
+    figures, digests = step()
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda _: False), raising=False)
-    assert tree_leaves(step()) == pytest.approx(tree_leaves(on_cpu), rel=1e-9)
+    assert step() == (pytest.approx(figures, rel=1e-9), digests)
 
 
 def test_the_branches_for_a_gpu_read_no_value_during_a_step(monkeypatch):

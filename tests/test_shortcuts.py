@@ -70,15 +70,15 @@ def both_scans(monkeypatch):
     for name in ("scan", "digest", "project_rows"):
         monkeypatch.setattr(compiled, name, noting(getattr(compiled, name)))
 
-    def make(summarise):
+    def make(summarise, sums=SUMS):
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", 0)
         fast = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts())))
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", math.inf)
         plain = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts())))
         size = max(
-            (np.abs(v).max(initial=0) for k, v in plain.items() if k in SUMS and v is not None), default=0
+            (np.abs(v).max(initial=0) for k, v in plain.items() if k in sums and v is not None), default=0
         )
-        for name in SUMS:
+        for name in sums:
             x, y = fast.pop(name), plain.pop(name)
             assert (x is None) == (y is None)
             if y is not None:
@@ -128,6 +128,24 @@ def test_the_compiled_digest_equals_the_torch_one(dtype, shape, both_scans):
 def test_the_compiled_boundary_equals_the_torch_one(make, compiles, both_scans):
     x = make()
     assert both_scans(lambda s: s.boundary(x, x.double(), 4)) == compiles
+
+
+@pytest.mark.parametrize(
+    ("make", "compiles"),
+    [
+        (lambda: torch.randn(2, 128, 29 * 41), True),
+        (lambda: torch.randn(4, 1100, 1000), True),
+        (lambda: torch.randn(4, 100), False),
+        (lambda: torch.randn(4, 8192).bfloat16(), False),
+        (lambda: misaligned().view(4, -1), False),
+        (lambda: with_one(math.nan).view(4, -1), False),
+        (lambda: with_one(torch.finfo().min).view(4, -1), False),
+    ],
+)
+def test_the_compiled_row_sketches_equal_the_torch_ones(make, compiles, both_scans):
+    x = make()
+    shadow = x.double() * (1 + 1e-7)
+    assert both_scans(lambda s: s.summarise(x, shadow, rows=len(x)), (*SUMS, "real_rows")) == compiles
 
 
 def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):

@@ -22,6 +22,7 @@ _CHUNK = 1 << 20
 """Elements that one thread takes at a time. It is fixed, so that no result depends on their number."""
 _THREADED_FROM = 4
 """Chunks that are worth starting threads for."""
+_AS_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 @np.errstate(all="ignore")
@@ -70,18 +71,19 @@ def digest(flat: Tensor) -> int | None:
 
 
 @np.errstate(all="ignore")
-def project_rows(matrix: Tensor) -> tuple[np.ndarray, float] | None:
+def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, float] | None:
     count, length = matrix.shape
     inner = sketch.inner_length(length)
-    if matrix.dtype is not torch.float64 or inner == length or not matrix.is_contiguous():
+    if matrix.dtype not in _AS_NUMPY or inner == length or not matrix.is_contiguous():
         return None
-    values = _bytes(matrix.view(-1)).view(np.float64).reshape(-1, inner)
+    values = _bytes(matrix.view(-1)).view(_AS_NUMPY[matrix.dtype]).reshape(-1, inner)
     if not values.flags.aligned:
         return None
     first = weights.array(sketch.INNER, inner, 1).reshape(-1)
     dots, squares = _joined(_chunks(lambda i, j: kernels.projections(values[i:j], first), len(values), inner))
     # `@` could wake the threads of NumPy's BLAS, which then compete with torch's.
-    found = np.einsum("ij,jk->ik", dots.reshape(count, -1), weights.array(sketch.OUTER, length // inner, 2))
+    second = weights.array(sketch.OUTER, length // inner, columns)
+    found = np.einsum("ij,jk->ik", dots.reshape(count, -1), second)
     return (found, squares) if np.abs(found).max() < SUSPECT else None
 
 

@@ -75,7 +75,9 @@ class Observer:
         node = entry.node
         key = node, tensor.storage_offset(), tensor.shape, tensor.stride(), batch
         if key not in self._boundaries:
-            self._boundaries[key] = self.provenance.summaries.boundary(tensor, memory.peek(tensor, entry), batch)
+            self._boundaries[key] = self.provenance.summaries.boundary(
+                tensor, memory.peek(tensor, entry), batch
+            )
         value = self._boundaries[key]
         self.ledger.add_observation(kind, name, site, value, node, call)
 

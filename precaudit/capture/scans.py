@@ -59,15 +59,15 @@ def scan(
     return found
 
 
-def sketch_rows(matrix: Tensor) -> Tensor:
-    """Four projections of each row."""
+def sketch_rows(matrix: Tensor, columns: int) -> Tensor:
+    """That many projections of each row."""
     chunks = matrix.split(max(1, (1 << 20) // matrix.shape[1])) if matrix.is_cpu else [matrix]
-    return torch.cat([_clean(lambda x: sketch.row_sketches(x, 4), chunk.double())[0] for chunk in chunks])
+    return torch.cat([_clean(lambda x: sketch.row_sketches(x, columns), c.double())[0] for c in chunks])
 
 
-def project_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Two projections of each row, and the sum of all squares."""
-    projections, matrix, _ = _clean(lambda x: sketch.row_sketches(x, 2), matrix.double())
+def project_rows(matrix: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """The same projections, and the sum of all squares."""
+    projections, matrix, _ = _clean(lambda x: sketch.row_sketches(x, columns), matrix.double())
     return projections, torch.dot(flat := matrix.reshape(-1), flat)
 
 

@@ -55,11 +55,11 @@ class Summaries:
         flat, offset = _flattened(real, shard, numel)
         own, roundings = flat.dtype, _NARROWER.get(flat.dtype, ()) if identity else ()
         found = self._scan(flat, offset, numel, (own, *roundings), identity, bag)
-        by_row = _by_row(flat, rows)
+        by_row = self._by_row(flat, rows)
         true, true_by_row = (found, by_row) if shadow is real else (None, None)
         if shadow is not None and shadow is not real:
             wide = _flattened(shadow, shard, numel)[0]
-            true, true_by_row = self._scan(wide, offset, numel, (), False, False), _by_row(wide, rows)
+            true, true_by_row = self._scan(wide, offset, numel, (), False, False), self._by_row(wide, rows)
 
         def resolve() -> Value:
             digests = {dtype_name(kind): int(digest) for kind, digest in found.digests.items()}
@@ -93,8 +93,8 @@ class Summaries:
         shape, dtype = tuple(real.shape), dtype_name(real.dtype)
         rows = batch if shape and 0 < batch <= _MAX_BOUNDARY_ROWS and shape[0] % batch == 0 else 1
         matrix = _components(shadow).reshape(rows, -1)
-        quick = self._first(lambda compiled: compiled.project_rows(matrix), matrix)
-        projections, squares = quick or scans.project_rows(matrix)
+        quick = self._first(lambda compiled: compiled.project_rows(matrix, 2), matrix)
+        projections, squares = quick or scans.project_rows(matrix, 2)
         real = _components(real)
         if real.numel() > 256 * rows and real.dim() > 1:
             real = real[_some_of_each_row(real.shape)]
@@ -105,6 +105,14 @@ class Summaries:
             return Value(shape, dtype, real_rows=_array(bits), shadow_rows=_array(projections), length=length)
 
         return _when_ready(resolve, real)
+
+    def _by_row(self, flat: Tensor, rows: int) -> Any:
+        """Four projections of each row."""
+        if not 0 < rows <= MAX_ROWS or not flat.shape[0]:
+            return None
+        matrix = flat.view(rows, -1)
+        quick = self._first(lambda compiled: compiled.project_rows(matrix, 4), matrix)
+        return quick[0] if quick else scans.sketch_rows(matrix, 4)
 
     def _scan(self, flat: Tensor, *args: Any) -> scans.Scan:
         return self._first(lambda compiled: compiled.scan(flat, *args), flat) or scans.scan(flat, *args)
@@ -127,10 +135,6 @@ def _when_ready(resolve: Callable[[], Value], source: Tensor) -> Pending:
 @lru_cache(maxsize=1024)
 def _some_of_each_row(shape: tuple[int, ...]) -> tuple[slice, ...]:
     return slice(None), *share_out(shape[1:], 256)
-
-
-def _by_row(flat: Tensor, rows: int) -> Tensor | None:
-    return scans.sketch_rows(flat.view(rows, -1)) if 0 < rows <= MAX_ROWS and flat.shape[0] else None
 
 
 def _components(tensor: Tensor) -> Tensor:
