@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -141,6 +142,15 @@ def test_building_the_model_is_not_traced_and_parts_have_their_full_names():
     assert {op.site.module.partition(".")[0] for op in trace.ops} == {"body", "head"}
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job inherits an ignored SIGINT, which `precaudit run` respects."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(
     ("ending", "status", "said"),
     [
@@ -159,6 +169,7 @@ def test_a_failed_script_keeps_its_status_and_its_trace(ending, status, said, ca
     assert trace.steps[0].updated and trace.record.error and said.format(path) in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_a_signal_waits_until_the_records_are_whole(monkeypatch):
     from precaudit.capture import ledger
 
@@ -167,11 +178,11 @@ def test_a_signal_waits_until_the_records_are_whole(monkeypatch):
     def interrupted(samples, shortcuts):
         calls.append(samples)
         if len(calls) == 1:
-            os.kill(os.getpid(), 2)
+            os.kill(os.getpid(), signal.SIGINT)
         return tally(samples, shortcuts)
 
     monkeypatch.setattr(ledger, "tally", interrupted)
-    trace = run(script("while True: step()"), status=130)
+    trace = run(script("for _ in range(50): step()"), status=130)
     assert trace.steps[0].ops == whole.steps[0].ops
 
 
