@@ -72,9 +72,9 @@ def both_scans(monkeypatch):
 
     def make(summarise, sums=SUMS):
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", 0)
-        fast = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts())))
+        fast = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts()))())
         monkeypatch.setattr(shortcuts, "COMPILED_FROM", math.inf)
-        plain = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts())))
+        plain = asdict(summarise(summaries.Summaries(shortcuts.Shortcuts()))())
         size = max(
             (np.abs(v).max(initial=0) for k, v in plain.items() if k in sums and v is not None), default=0
         )
@@ -154,7 +154,7 @@ def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         found.append(
             asdict(
-                summaries.Summaries(shortcuts.Shortcuts()).summarise(x, x.double(), identity=True, bag=True)
+                summaries.Summaries(shortcuts.Shortcuts()).summarise(x, x.double(), identity=True, bag=True)()
             )
         )
     np.testing.assert_equal(*found)
@@ -167,7 +167,7 @@ def test_a_scan_needs_no_new_thread(monkeypatch):
     x = torch.randn(SEVERAL_CHUNKS)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert summaries.Summaries(shortcuts.Shortcuts()).fingerprint(x).digest == sketch.digest(x)
+    assert summaries.Summaries(shortcuts.Shortcuts()).fingerprint(x)().digest == sketch.digest(x)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from precaudit.capture import batched
 from precaudit.capture.samples import Sample
 from precaudit.capture.shortcuts import Shortcuts
 from precaudit.capture.sites import Place
-from precaudit.capture.summaries import Pending, resolved
 from precaudit.capture.tally import tally
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
@@ -87,7 +86,7 @@ class Ledger:
         self._late: list[tuple[int, str, Callable[[Any], Any], Tensor]] = []
         self._samples: list[Sample] = []
         self._batches: dict[Any, batched.Batch] = {}
-        self._unresolved: list[tuple[Kind, str, Site, Pending, int | None, int]] = []
+        self._unresolved: list[Callable[[], Observation]] = []
         self._waiting, self._on_cpu = 0, True
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
@@ -127,10 +126,8 @@ class Ledger:
         self._waiting += real.numel() * (len(rows) + 3)  # the rows that its sample will have
         self._on_cpu = real.is_cpu
 
-    def add_observation(
-        self, kind: Kind, name: str, site: Site, value: Pending, node: int | None, call: int = 0
-    ) -> None:
-        self._unresolved.append((kind, name, site, value, node, call))
+    def add_observation(self, resolve: Callable[[], Observation]) -> None:
+        self._unresolved.append(resolve)
 
     def unaudited(self, site: Site, reason: str) -> None:
         known = self._unaudited.get(key := (site.place, reason))
@@ -148,10 +145,7 @@ class Ledger:
         for key, name, convert, value in late:
             nodes[key] = replace(nodes[key], **{name: convert(value.item())})
         ops = self._tally(samples + self._evaluate(batches.values()))
-        observations = [
-            Observation(kind, name, site, resolved(value), node, call)
-            for kind, name, site, value, node, call in unresolved
-        ]
+        observations = [resolve() for resolve in unresolved]
         step = self.step
         step.ops += len(ops)
         step.own = max([step.own, *(op.own.rel for op in ops if math.isfinite(op.own.rel))])

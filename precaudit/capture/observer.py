@@ -17,7 +17,7 @@ from precaudit.capture.sites import Locator
 from precaudit.capture.summaries import Pending
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
-from precaudit.records.values import Kind
+from precaudit.records.values import Kind, Observation
 
 _BY_HAND = 0
 """Stands for the optimizer when parameters are updated without one, or a `GradScaler` skipped it."""
@@ -67,7 +67,7 @@ class Observer:
             value = self.provenance.summaries.summarise(local, shadow, **options)
         if kind in (Kind.PARAMETER, Kind.BUFFER):
             self._seen[kind, name] = node
-        self.ledger.add_observation(kind, name, site, value, node, call)
+        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
 
     def boundary(self, kind: Kind, name: str, tensor: Tensor, site: Site, call: int, batch: int) -> None:
         """Sketch what crosses a module's boundary. A tensor that crosses several is sketched once."""
@@ -75,11 +75,11 @@ class Observer:
         node = entry.node
         key = node, tensor.storage_offset(), tensor.shape, tensor.stride(), batch
         if key not in self._boundaries:
-            self._boundaries[key] = self.provenance.summaries.boundary(
-                tensor, memory.peek(tensor, entry), batch
+            self._boundaries[key] = _once(
+                self.provenance.summaries.boundary(tensor, memory.peek(tensor, entry), batch)
             )
         value = self._boundaries[key]
-        self.ledger.add_observation(kind, name, site, value, node, call)
+        self.ledger.add_observation(lambda: Observation(kind, name, site, value(), node, call))
 
     def add_model(self, model: nn.Module, site: Site) -> None:
         self.models.add(model)
@@ -201,3 +201,14 @@ class Observer:
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _once(pending: Pending) -> Pending:
+    resolved: list[Any] = []
+
+    def resolve() -> Any:
+        if not resolved:
+            resolved.append(pending())
+        return resolved[0]
+
+    return resolve

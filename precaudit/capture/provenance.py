@@ -13,7 +13,7 @@ from precaudit.capture.summaries import Summaries
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase, Site
-from precaudit.records.values import Kind
+from precaudit.records.values import Kind, Observation
 
 _LARGEST_SOURCE = 1 << 27
 """Of a storage with more bytes than this, only the part that is read first is summarised."""
@@ -95,4 +95,4 @@ class Provenance:
         key = self.wrote(whole, entry, site, Role.SOURCE, ())
         if not self.own_only and not self.ledger.full and whole.numel():
             value = self.summaries.summarise(whole, whole, identity=True, bag=True)
-            self.ledger.add_observation(Kind.SOURCE, "", site, value, key)
+            self.ledger.add_observation(lambda: Observation(Kind.SOURCE, "", site, value(), key))

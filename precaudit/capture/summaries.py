@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +16,7 @@ from precaudit.numerics.formats import dtype_name
 from precaudit.records.values import WHOLE, Value
 from precaudit.rules.sampling import share_out
 
-Pending = Value | Callable[[], Value]
-"""A summary, or what will fetch it from a GPU."""
+Pending = Callable[[], Value]
 
 MAX_ROWS = 1 << 16
 _MAX_BOUNDARY_ROWS = 1 << 13
@@ -80,13 +79,13 @@ class Summaries:
                 sharded=shard is not None,
             )
 
-        return _when_ready(resolve, flat)
+        return resolve
 
     def fingerprint(self, real: Tensor) -> Pending:
         """A `Value` that can only tell whether the bits are the same."""
         shape, dtype, flat = tuple(real.shape), dtype_name(real.dtype), _flattened(real, None, 0)[0]
         digest = self._first(lambda compiled: compiled.digest(flat), flat) or sketch.digest(flat)
-        return _when_ready(lambda: Value(shape, dtype, int(digest)), flat)
+        return lambda: Value(shape, dtype, int(digest))
 
     def boundary(self, real: Tensor, shadow: Tensor, batch: int) -> Pending:
         """A `Value` that locates a difference: two projections of each row of the shadow."""
@@ -99,12 +98,9 @@ class Summaries:
         if real.numel() > 256 * rows and real.dim() > 1:
             real = real[_some_of_each_row(real.shape)]
         bits = real.view(_BITS[real.element_size()]).reshape(rows, -1).sum(1, keepdim=True) % (1 << 53)
-
-        def resolve() -> Value:
-            length = math.sqrt(squares)
-            return Value(shape, dtype, real_rows=_array(bits), shadow_rows=_array(projections), length=length)
-
-        return _when_ready(resolve, real)
+        return lambda: Value(
+            shape, dtype, real_rows=_array(bits), shadow_rows=_array(projections), length=math.sqrt(squares)
+        )
 
     def _by_row(self, flat: Tensor, rows: int) -> Any:
         """Four projections of each row."""
@@ -121,15 +117,6 @@ class Summaries:
         """Try the compiled way. None if it does not apply."""
         compiled = self._shortcuts.scans(tensor.numel()) if tensor.is_cpu else None
         return None if compiled is None else work(compiled)
-
-
-def resolved(pending: Pending) -> Value:
-    return pending if isinstance(pending, Value) else pending()
-
-
-def _when_ready(resolve: Callable[[], Value], source: Tensor) -> Pending:
-    """The CPU has nothing to wait for, and thousands of waiting closures set off the garbage collector."""
-    return resolve() if source.is_cpu else cache(resolve)
 
 
 @lru_cache(maxsize=1024)
