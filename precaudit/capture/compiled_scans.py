@@ -54,7 +54,7 @@ def scan(
     if not np.abs(term).max() < SUSPECT:
         return None
     if numel <= WHOLE:
-        found.sketch = data.view(np.float64 if wide else np.float32).astype(np.float64)
+        found.sketch = data.view(_AS_NUMPY[flat.dtype]).astype(np.float64)
     else:
         found.sketch = kernels.folded(term, weights.array(sketch.BY_COLUMN, WIDTH, 2))
     return found
@@ -81,8 +81,8 @@ def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, float] | Non
         return None
     first = weights.array(sketch.INNER, inner, 1).reshape(-1)
     dots, squares = _joined(_chunks(lambda i, j: kernels.projections(values[i:j], first), len(values), inner))
-    # `@` could wake the threads of NumPy's BLAS, which then compete with torch's.
     second = weights.array(sketch.OUTER, length // inner, columns)
+    # `@` could wake the threads of NumPy's BLAS, which then compete with torch's.
     found = np.einsum("ij,jk->ik", dots.reshape(count, -1), second)
     return (found, squares) if np.abs(found).max() < SUSPECT else None
 
