@@ -98,6 +98,14 @@ def _read(path: Path) -> dict[str, Stored]:
         raise pytest.UsageError(f"{path} is not a precaudit baseline of version {_VERSION}") from None
 
 
+def _is_baseline(path: Path) -> bool:
+    try:
+        _read(path)
+    except pytest.UsageError:
+        return False
+    return True
+
+
 class _Baselines:
     """Under xdist, workers measure and judge. Their figures travel on the reports, and one process saves."""
 
@@ -169,15 +177,15 @@ class _Baselines:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _save(self, path: Path) -> tuple[str, bool]:
+        from precaudit.records.outputs import Kind
         from precaudit.report.files import write_text
 
         if not self.passed:
             return f"NO test marked precaudit passed, so {path} was not written", False
         tests = dict(sorted((self.kept | self.passed).items()))
         try:
-            write_text(
-                path, json.dumps({"format": _FORMAT, "version": _VERSION, "tests": tests}, indent=1) + "\n"
-            )
+            content = json.dumps({"format": _FORMAT, "version": _VERSION, "tests": tests}, indent=1) + "\n"
+            write_text(path, content, Kind("a baseline", _is_baseline))
         except PrecauditError as error:
             return str(error), False
         return f"saved {len(self.passed)} of the marked tests in the baseline {path}", True

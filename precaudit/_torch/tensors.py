@@ -50,6 +50,11 @@ def is_lazy(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
 
 
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Of a COO tensor, as stored. The public `values()` needs it coalesced, which costs a sort."""
+    return tensor._values()
+
+
 def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
     """The plain tensor behind a DTensor or a pending collective, and a shard's index in the whole.
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -14,10 +15,10 @@ from rich.text import Text
 from precaudit.api.trace import Trace
 from precaudit.diagnose.findings.trends import window_of
 from precaudit.errors import PrecauditError, UsageError
-from precaudit.records import windows
+from precaudit.records import outputs, windows
 from precaudit.records.file import SUFFIX
 from precaudit.records.trace import Step, TraceRecord
-from precaudit.report import text
+from precaudit.report import terminal, text
 from precaudit.report.trace import render_incident
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Guard:
 
         if self._model is None or self._sentry is not None:
             raise UsageError("this guard has already run; call precaudit.guard() again for a new one")
-        self._sentry = Sentry(self._model, self._failed)
+        self._sentry = Sentry(self._model, self._failed, partial(terminal.contained, "check a step"))
         with ExitStack() as stack:
             self._sentry.install(stack)
             self._installed = stack.pop_all()
@@ -94,7 +95,6 @@ class Guard:
         return f"precaudit's guard: {said}."
 
     def _failed(self, failure: "Failure") -> None:
-        """Nothing here may stop the run."""
         self.failed_steps += 1
         if len(self.incidents) >= self._most or (self.incidents and not self._has_finite_weights()):
             return  # once the weights are NaN, every step fails, and tells nothing new
@@ -109,8 +109,10 @@ class Guard:
             self._show(render_incident(record, saved))
 
     def _has_finite_weights(self) -> bool:
+        from precaudit.capture.long_runs.finite import are_finite
+
         assert self._model is not None
-        return all(bool(parameter.detach().isfinite().all()) for parameter in self._model.parameters())
+        return are_finite(list(self._model.parameters()))
 
     def _replayed(self, failure: "Failure") -> TraceRecord:
         from precaudit.capture.long_runs.replay import refusal, replay
@@ -133,11 +135,12 @@ class Guard:
         record = incident.record
         name = f"incident-step{step}" + (f"-rank{record.rank}" if record.world_size > 1 else "")
         self._folder.mkdir(parents=True, exist_ok=True)
-        path, number = self._folder / f"{name}{SUFFIX}", 1
-        while path.exists():  # a restarted job must not overwrite what it met before
-            number += 1
-            path = self._folder / f"{name}-{number}{SUFFIX}"
-        incident.save(path)
+        path = outputs.claim(self._folder / f"{name}{SUFFIX}")  # a restarted job keeps what it met before
+        try:
+            incident.save(path)
+        except PrecauditError:
+            path.unlink()
+            raise
         self.files.append(path)
         return f"Its trace is in {path}."
 
@@ -182,7 +185,7 @@ def guard(
         raise UsageError(f"cannot save incidents in {os.fspath(folder)}: it is no folder")
     return Guard(
         model,
-        None if folder is None else Path(folder).absolute(),
+        None if folder is None else outputs.anchored(folder),
         max_incidents,
-        None if quiet else text.show,
+        None if quiet else terminal.show,
     )

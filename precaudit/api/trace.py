@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from precaudit.api.reportable import Reportable
-from precaudit.api.windows import Windows, save_so_far
+from precaudit.api.windows import Windows
 from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
-from precaudit.records import file
+from precaudit.records import file, outputs
+from precaudit.records.destination import TRACE, Destination, Progress, identity
 from precaudit.records.findings import Finding
-from precaudit.records.ops import OpRecord, Site, Unaudited
+from precaudit.records.ops import OpRecord, Phase, Site, Unaudited
 from precaudit.records.reproducer import requests
 from precaudit.records.rounded import Rounded
 from precaudit.records.schedule import Schedule
 from precaudit.records.trace import Step, TraceRecord, Window
-from precaudit.report import text
+from precaudit.report import terminal, text
 from precaudit.report.document import Page
 from precaudit.report.pages.trace import trace_page
 from precaudit.report.trace import render_trace
@@ -28,6 +30,11 @@ if TYPE_CHECKING:  # a saved trace is read without torch
     from precaudit.capture.session import Session
 
 Watched = TypeVar("Watched")
+
+_LOST = TraceRecord(
+    steps=[Step(0, 0.0, None)],
+    unaudited=[Unaudited(Site("trace", "", "", 0, Phase.FORWARD, 0), "precaudit failed to finish the trace")],
+)
 
 
 class Trace(Reportable):
@@ -167,6 +174,7 @@ class Tracing(Trace):
         super().__init__()
         self._model, self._quiet, self._options = model, quiet, options
         self._schedule, self._save_to = schedule, save_to
+        self._destination: Destination | None = None
 
     def __enter__(self) -> Trace:
         from precaudit.capture.session import Session, refuse_nesting
@@ -188,31 +196,43 @@ class Tracing(Trace):
     ) -> None:
         running = self._running
         assert running is not None
+        self._record = _LOST
         try:
-            try:
+            with terminal.contained("finish the trace"):
                 self._record = running.stop(error)
-            finally:
-                self._running = None
-            if not self._quiet:
-                text.show(render_trace(self._record))
-            if self._save_to is not None:
-                self.save(self._path(self._record))
-            if not isinstance(running, Windows):
-                running.job.collectives.raise_fault()
-        except Exception:
-            if error is None:  # otherwise the user's own exception must pass through
-                raise
+        finally:
+            self._running = None
+        self._save(failed=error is not None)
+        if not self._quiet:
+            with terminal.contained("print the report"):
+                terminal.show(render_trace(self._record))
+        if error is None and not isinstance(running, Windows):
+            running.job.collectives.raise_fault()
 
-    def _save(self) -> None:
-        if self._save_to is not None:
+    def _save(self, failed: bool = False) -> None:
+        if self._save_to is None:
+            return
+        with terminal.contained("save the trace"):
             record = self.record
-            save_so_far(record, self._path(record))
+            if self._destination is None:
+                path = self._save_to
+                if record.world_size > 1:
+                    path = path.with_stem(f"{path.stem}-rank{record.rank}")
+                self._destination = Destination(path, identity(path))
+            destination = self._destination
+            repeating = self._schedule is not None and self._schedule.every is not None
+            place = destination.save(record, Progress.of(record, failed=failed, repeating=repeating))
+            if place not in (None, destination.path):
+                terminal.warn(f"no window was finished, so the earlier trace stays. This one is in {place}")
 
-    def _path(self, record: TraceRecord) -> Path:
-        assert self._save_to is not None
-        if record.world_size == 1:
-            return self._save_to
-        return self._save_to.with_stem(f"{self._save_to.stem}-rank{record.rank}")
+
+def _checked_save_to(save_to: str | os.PathLike[str]) -> Path:
+    if not (isinstance(save_to, (str, os.PathLike)) and Path(save_to).parent.is_dir()):
+        raise UsageError(f"save_to must be a path in a folder that exists, not {save_to!r}")
+    with suppress(OSError):  # what cannot be read or written is reported when the trace is saved
+        if TRACE.is_foreign(Path(save_to)):
+            raise UsageError(f"save_to names {os.fspath(save_to)}, which is not a trace; choose another name")
+    return outputs.anchored(save_to)
 
 
 def trace(
@@ -276,10 +296,7 @@ def trace(
         raise UsageError(
             "a reference holds the weights before step 0, so its window must be the one at step 0"
         )
-    if save_to is not None and not (
-        isinstance(save_to, (str, os.PathLike)) and Path(save_to).parent.is_dir()
-    ):
-        raise UsageError(f"save_to must be a path in a folder that exists, not {save_to!r}")
+    path = None if save_to is None else _checked_save_to(save_to)
     options: dict[str, Any] = {
         "timeout": timeout,
         "exhaustive": exhaustive,
@@ -295,7 +312,7 @@ def trace(
         if own_only:
             raise UsageError("a reference starts the shadows, and a trace with own_only=True keeps none")
         options |= {"originals": Originals.of_reference(reference), "unquantised": True}
-    return Tracing(model, quiet, options, schedule, None if save_to is None else Path(save_to).absolute())
+    return Tracing(model, quiet, options, schedule, path)
 
 
 def watch(name: str, value: Watched) -> Watched:

@@ -1,20 +1,18 @@
 """Tracing a few stretches of a long run, with no dispatch mode in between."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.trends import window_of
-from precaudit.errors import PrecauditError
-from precaudit.records import file, windows
+from precaudit.records import windows
 from precaudit.records.findings import Severity
 from precaudit.records.ops import Phase, Site, Unaudited
 from precaudit.records.schedule import Schedule
 from precaudit.records.trace import Step, TraceRecord, Window
+from precaudit.report import terminal
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,20 +23,11 @@ _TROUBLED = 4
 """Beyond the budget, so many windows with a new error keep their records."""
 
 
-def save_so_far(record: TraceRecord, path: Path) -> None:
-    """In the middle of a run, which a full disk must not stop."""
-    try:
-        file.save(record, path)
-    except PrecauditError as error:
-        warnings.warn(str(error), stacklevel=2)
-
-
 class Windows:
     """It keeps the figures of every window, and the records of the first ones and of the latest."""
 
-    def __init__(
-        self, schedule: Schedule, options: dict[str, Any], finished: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, schedule: Schedule, options: dict[str, Any], finished: Callable[[], None]) -> None:
+        """`finished` is called after each window that ends before the run does."""
         from precaudit.capture.long_runs.clock import Clock
 
         self.schedule, self._options, self._finished = schedule, options, finished
@@ -47,7 +36,7 @@ class Windows:
         self._model: nn.Module | None = None
         self._installed = ExitStack()
         self._start = self._nodes = self._troubled = 0
-        self._out_of_step = False
+        self._given_up = False
         self._windows: list[Window] = []
         self._steps: list[Step] = []
         self._kept: list[TraceRecord] = []
@@ -66,7 +55,7 @@ class Windows:
         self._model = model
         with ExitStack() as stack:
             self.clock.install(stack, model)
-            self._begun(0)
+            self._advance(0)
             self._installed = stack.pop_all()
 
     def stop(self, error: BaseException | None) -> TraceRecord:
@@ -76,11 +65,22 @@ class Windows:
         return self.record()
 
     def _begun(self, step: int) -> None:
+        """This runs inside the user's call of the model, which no failure of a window may stop."""
+        from precaudit.capture.record.builder import describe
+
+        try:
+            self._advance(step)
+        except Exception as error:
+            self._give_up(describe(error), step, 0)
+
+    def _advance(self, step: int) -> None:
         from precaudit.capture.session import Session, beneath_users_modes
 
-        if self.schedule.steps is not None and step >= self._start + self.schedule.steps:
+        length = self.schedule.steps
+        if self.session is not None and length is not None and step >= self._start + length:
             self._close(None, step)
-        if self.schedule.opens(step) and not self._out_of_step:
+            self._finished()
+        if self.schedule.opens(step) and not self._given_up:
             if step:  # both are about the weights before step 0
                 self._options = self._options | {"originals": None, "kept": None}
             session = Session(**self._options)
@@ -103,16 +103,15 @@ class Windows:
         record = replace(windows.between(record, 0, stop - self._start), error=record.error)
         self._add(windows.moved(record, self._start))
         if error is None and (fault := session.job.collectives.fault):
-            self._give_up(fault, stop, record.rank)
-        self._finished()
+            # The ranks no longer count the same steps, so each further window would wait in vain.
+            self._give_up(str(fault), stop, record.rank)
 
-    def _give_up(self, fault: PrecauditError, step: int, rank: int) -> None:
-        """The ranks no longer count the same steps, so each further window would wait for them in vain."""
-        self._out_of_step = True
+    def _give_up(self, fault: str, step: int, rank: int) -> None:
+        self._given_up = True
         reason = f"no window is traced from step {step:,} on: {fault}"
         gap = Unaudited(Site("window", "", "", 0, Phase.FORWARD, step - 1, rank), reason)
         self._unaudited[gap.site.place, reason] = gap
-        warnings.warn(reason, stacklevel=2)
+        terminal.warn(reason)
 
     def _add(self, record: TraceRecord) -> None:
         from precaudit.capture.record.builder import MAX_NODES
@@ -146,8 +145,7 @@ class Windows:
                 f"at step {self.clock.step:,}. Steps are counted by torch's optimizers"
             )
             gap = Unaudited(Site("window", "", "", 0, Phase.FORWARD, 0), reason)
-            return windows.joined(
-                TraceRecord(environment=environment.describe()), [], [], [TraceRecord([], [gap])]
-            )
+            gaps = TraceRecord(unaudited=list(self._unaudited.values()) or [gap])
+            return windows.joined(TraceRecord(environment=environment.describe()), [], [], [gaps])
         dropped = TraceRecord(unaudited=list(self._unaudited.values()))
         return windows.joined(parts[-1], self._windows, self._steps, [*parts, dropped])

@@ -26,7 +26,7 @@ from precaudit.report import files
 
 def main(options: Namespace) -> Status:
     if options.output is not None:
-        files.format_of(options.output)
+        files.check(options.output)
     reproducer.check(options)
     with tempfile.TemporaryDirectory(prefix="precaudit-") as scratch:
         sides = _Sides(options, Path(scratch))

@@ -10,7 +10,8 @@ from pathlib import Path
 from precaudit.errors import TraceFileError, UsageError
 from precaudit.experiments.script.jobs import Job
 from precaudit.experiments.script.roster import Roster
-from precaudit.records.atomic import replacing
+from precaudit.records.destination import TRACE
+from precaudit.records.outputs import replacing
 
 _RANK_FILE = re.compile(r"rank(\d+)\.precaudit")
 _RUN_FOLDER = re.compile(r"other-run\d+")
@@ -104,7 +105,7 @@ def remove_traces(folder: Path, from_rank: int = 0) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as reading, replacing(target) as writing:
+    with source.open("rb") as reading, replacing(target, TRACE) as writing:
         shutil.copyfileobj(reading, writing)
 
 

@@ -1,13 +1,12 @@
 """`precaudit report`."""
 
-import sys
 from argparse import Namespace
 from typing import Any
 
 from precaudit.api.compare import records_of
 from precaudit.api.trace import Trace
 from precaudit.cli import reproducer
-from precaudit.cli.console import Status, say, show
+from precaudit.cli.console import Status, say
 from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
 from precaudit.records.findings import Severity
@@ -15,6 +14,7 @@ from precaudit.records.reproducer.files import Reproducer
 from precaudit.records.trace import TraceRecord
 from precaudit.report import files
 from precaudit.report.pages.trace import trace_page, verdict
+from precaudit.report.terminal import show
 from precaudit.report.trace import render_trace
 
 
@@ -34,7 +34,7 @@ def _first_reproducer(traces: list[TraceRecord]) -> Reproducer:
 def main(options: Namespace) -> Status:
     """Of several ranks, the one that fared worst is shown in full."""
     if options.output is not None:
-        files.format_of(options.output)
+        files.check(options.output)
     reproducer.check(options)
     ranks = sorted(records_of(options.trace), key=lambda trace: trace.rank)
     if len({trace.rank for trace in ranks}) < len(ranks) or len({trace.world_size for trace in ranks}) > 1:
@@ -42,8 +42,8 @@ def main(options: Namespace) -> Status:
     worst = max(ranks, key=_gravity)
     if len(ranks) > 1:
         lines = [f"Rank {trace.rank}: {verdict(trace)}" for trace in ranks]
-        show([*lines, f"\nRank {worst.rank} in full:"], sys.stdout)
-    show(render_trace(worst), sys.stdout)
+        show([*lines, f"\nRank {worst.rank} in full:"])
+    show(render_trace(worst))
     if len(ranks) < worst.world_size:
         say(f"this covers {len(ranks)} of the job's {worst.world_size} ranks; the others were not checked.")
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from precaudit.cli.console import Status, say, show
+from precaudit.cli.console import Status, say
 from precaudit.cli.output import RUNS, Output, other_run
 from precaudit.errors import PrecauditError, UsageError
 from precaudit.experiments.script import commands, descendants, jobs, launch, member, watchdog
@@ -140,6 +140,7 @@ class _Run:
             self._hand_over_starts(main)
         record = self._first_record(main)
         if record is not None and not self.options.quiet:
+            from precaudit.report.terminal import show
             from precaudit.report.trace import render_trace
 
             show(["", *render_trace(record), ""], sys.stderr)

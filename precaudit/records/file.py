@@ -10,7 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from precaudit.errors import TraceFileError
-from precaudit.records.atomic import replacing
+from precaudit.records import outputs
+from precaudit.records.destination import HEADER, RECORDS, TRACE
 from precaudit.records.plain import plain
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation, Value
@@ -18,7 +19,7 @@ from precaudit.records.windows import traced_steps
 
 FORMAT, VERSION = "precaudit trace", 2
 SUFFIX = ".precaudit"
-HEADER, RECORDS, ARRAYS = "header.json", "records.json", "arrays.safetensors"
+ARRAYS = "arrays.safetensors"
 LIMITS = {HEADER: 1 << 12, RECORDS: 1 << 29, ARRAYS: 1 << 30}
 """The most bytes that each member may unpack to."""
 
@@ -85,7 +86,7 @@ def _encode(body: Any) -> bytes:
     )
 
 
-def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
+def save(trace: TraceRecord, path: str | os.PathLike[str], *, keep_old: bool = False) -> None:
     members = _members(trace)
     for name, content in members.items():
         if len(content) > LIMITS[name]:
@@ -96,10 +97,10 @@ def save(trace: TraceRecord, path: str | os.PathLike[str]) -> None:
             )
     try:
         with (
-            replacing(path) as file,
+            outputs.replacing(path, TRACE, keep_old=keep_old) as file,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive,
         ):
             for name, content in members.items():
                 archive.writestr(name, content, zipfile.ZIP_STORED if name == ARRAYS else None)
     except OSError as error:
-        raise TraceFileError(f"cannot save the trace to {path}: {error.strerror or error}") from error
+        raise TraceFileError(f"cannot save the trace to {path}: {outputs.reason(error)}") from error

@@ -1,4 +1,4 @@
-"""Wording and terminal output that the reports share. Users' text is never read as markup."""
+"""Wording that the reports share. Users' text is never read as markup."""
 
 import io
 import math
@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType
 
 from precaudit.records.ops import Site
 from precaudit.records.source import SourceLine
@@ -14,8 +14,6 @@ from precaudit.records.source import SourceLine
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+[\\/]\d+\.py$")
 """Jupyter names each cell by a hash of its text, which tells a reader nothing."""
-_NOTEBOOK_WIDTH = 96
-"""The characters that fit in JupyterLab on a laptop, beside its file browser."""
 
 
 def safe(text: str) -> str:
@@ -64,23 +62,6 @@ def place(site: Site) -> str:
     module = f" in {site.module}" if site.module else ""
     when = f"{site.phase}, step {site.step}" if site.step else site.phase
     return safe(f"{site.op}{module} ({when})") + (f", {line(site)}" if site.file else "")
-
-
-def show(parts: Iterable[RenderableType]) -> None:
-    """Print to the terminal, or to the notebook."""
-    console = Console(markup=False, emoji=False, highlight=False)
-    if console.is_jupyter:
-        # rich's HTML has fixed dark colours and cuts long lines off. Plain output follows the theme.
-        console = Console(
-            force_jupyter=False,
-            force_terminal=True,
-            color_system="standard",
-            width=_NOTEBOOK_WIDTH,
-            markup=False,
-            emoji=False,
-            highlight=False,
-        )
-    console.print(Group(*parts))
 
 
 def as_text(parts: Iterable[RenderableType], width: int = 110) -> str:

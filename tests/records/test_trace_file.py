@@ -108,7 +108,7 @@ def test_the_size_does_not_grow_with_the_parameters(tmp_path):
 
 def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     target, run = tmp_path / "old.precaudit", load(saved)
-    target.write_bytes(b"old")
+    target.write_bytes(saved.read_bytes())
 
     with pytest.raises(TraceFileError, match="folder"):
         run.save(tmp_path)
@@ -122,7 +122,9 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     monkeypatch.setitem(file.LIMITS, file.RECORDS, 10)
     with pytest.raises(TraceFileError, match="the limit is"):
         run.save(target)
-    assert [path.name for path in tmp_path.iterdir()] == [target.name] and target.read_bytes() == b"old"
+    assert [path.name for path in tmp_path.iterdir()] == [
+        target.name
+    ] and target.read_bytes() == saved.read_bytes()
 
 
 class Touch:

@@ -40,7 +40,7 @@ def test_it_replaces_only_an_unedited_reproducer(run, tmp_path):
 @pytest.mark.parametrize("name", ["model.py", "model.safetensors"])
 def test_it_leaves_the_users_files_alone(name, run, tmp_path):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(UsageError, match=f"{name} exists"):
+    with pytest.raises(UsageError, match=f"{name}: it is not .* left alone"):
         run.findings[0].write_reproducer(tmp_path / "model.py")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "mine")]
 

@@ -5,7 +5,7 @@ function, by the module that its entry names. The tests read `current()` before,
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -31,6 +31,32 @@ class Method:
         wrapper = wrap(original)
         _torch.never_compile(wrapper, callees=self is not MODULE_CALL)
         return self.replaced(wraps(original)(wrapper))
+
+    @contextmanager
+    def wrapped_with_overrides(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        """Wrap it in every subclass that has its own too, even one that is defined inside the block."""
+        done: set[type] = set()
+
+        def cover(kind: Any) -> None:
+            definer = next(base for base in kind.__mro__ if self.name in vars(base))
+            if definer not in done:
+                done.add(definer)
+                stack.enter_context(Method(definer, self.name).wrapped(wrap))
+            for subclass in kind.__subclasses__():
+                cover(subclass)
+
+        hook = Method(self.owner, "__init_subclass__")
+        earlier: Any = hook.current()
+
+        def defined(kind: Any, **options: Any) -> None:
+            onward = earlier.__get__(None, kind) if earlier else super(self.owner, kind).__init_subclass__
+            onward(**options)
+            cover(kind)
+
+        with ExitStack() as stack:
+            cover(self.owner)
+            stack.enter_context(hook.replaced(classmethod(defined)))
+            yield
 
     @contextmanager
     def replaced(self, value: object) -> Iterator[None]:

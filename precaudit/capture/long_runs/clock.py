@@ -54,7 +54,7 @@ class Clock:
 
     def _install_global(self, stack: ExitStack) -> None:
         stack.enter_context(patches.MODULE_CALL.wrapped(self._calling))
-        stack.enter_context(patches.SCALER_UPDATE.wrapped(self._updating_scale))
+        stack.enter_context(patches.SCALER_UPDATE.wrapped_with_overrides(self._updating_scale))
         hooked: WeakSet[Any] = WeakSet()
 
         # A trace cannot start in a global hook: it would add to the table that torch is going through.

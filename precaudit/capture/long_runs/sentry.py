@@ -1,7 +1,7 @@
 """Watching every backward pass for a loss or a gradient that is not finite, with no dispatch mode."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -14,6 +14,7 @@ from precaudit import _torch
 from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.unseen import Unseen
 from precaudit.capture.long_runs.clock import Clock
+from precaudit.capture.long_runs.finite import are_finite
 from precaudit.capture.long_runs.tape import Line, Slot, Tape
 from precaudit.capture.observe.models import is_wrapper, walk
 
@@ -32,8 +33,14 @@ class Failure:
 
 
 class Sentry:
-    def __init__(self, model: nn.Module, failed: Callable[[Failure], None]) -> None:
-        self.model, self._failed = model, failed
+    def __init__(
+        self,
+        model: nn.Module,
+        failed: Callable[[Failure], None],
+        contained: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Its own work runs inside `contained`, which keeps a failure from the user's code."""
+        self.model, self._failed, self._contained = model, failed, contained
         self.clock = Clock(self._begun, self._around, self._stop_listening, self._drop)
         self.checked = 0
         """Backward passes so far."""
@@ -60,7 +67,7 @@ class Sentry:
     def _install_global(self, stack: ExitStack) -> None:
         stack.enter_context(patches.TENSOR_BACKWARD.wrapped(self._unheard))
         stack.enter_context(patches.DIFFERENTIATING[0].wrapped(self._differentiating))
-        stack.enter_context(patches.SCALER_SCALE.wrapped(self._scaling))
+        stack.enter_context(patches.SCALER_SCALE.wrapped_with_overrides(self._scaling))
 
     def _around(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """The tape listens only between modules. Inside one, it would switch off torch's fast paths."""
@@ -72,7 +79,8 @@ class Sentry:
             if not torch.is_grad_enabled() or _torch.is_transforming() or torch.jit.is_tracing():
                 return call(module, *args, **kwargs)
             if self._is_part(module):
-                self._begin_call()
+                with self._contained():
+                    self._begin_call()
             if self._tape is None:
                 return call(module, *args, **kwargs)
             return self._tape.call(_local(module), partial(call, module, *args, **kwargs), args, kwargs)
@@ -109,12 +117,13 @@ class Sentry:
         return unheard
 
     def _scaling(self, scale: Callable[..., Any]) -> Callable[..., Any]:
-        def scaling(scaler: Any, outputs: Any) -> Any:
+        def scaling(scaler: Any, *args: Any, **kwargs: Any) -> Any:
             if self.clock.is_ours and scaler.is_enabled():
+                self._scaler = scaler
+                losses = [t for t in _torch.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
                 with _torch.no_torch_function():
-                    self._scaler = scaler
-                    self._unscaled = self._unscaled or [t.detach() for t in _torch.tree_leaves(outputs)]
-            return scale(scaler, outputs)
+                    self._unscaled = self._unscaled or [loss.detach() for loss in losses]
+            return scale(scaler, *args, **kwargs)
 
         return scaling
 
@@ -123,33 +132,45 @@ class Sentry:
             if self._inside or not self.clock.is_ours or _torch.graph_task() != -1:
                 return backward(tensors, grad_tensors, *args, **kwargs)
             self._stop_listening()
-            tape, unscaled, self._unscaled = self._tape or Tape(self.model, set()), self._unscaled, None
-            losses = _torch.tree_leaves(tensors)
-            given = [None] * len(losses) if grad_tensors is None else _torch.tree_leaves(grad_tensors)
-            roots = [(tape.slot(loss), tape.slot(grad)) for loss, grad in zip(losses, given, strict=False)]
-            slots = {root.number for root, _ in roots if isinstance(root, Slot)}
-            self._loss_lines.update(entry.line for entry in tape.behind(slots))
-            tape.before_backward()
+            tape, unscaled, self._unscaled = self._tape, self._unscaled, None
+            losses, roots = _torch.tree_leaves(tensors), []
+            with self._contained():
+                tape = tape or Tape(self.model, set())
+                roots = self._roots(tape, losses, grad_tensors)
+                tape.before_backward()
             result = backward(tensors, grad_tensors, *args, **kwargs)
             retained = kwargs.get("retain_graph") or any(args[:2]) or kwargs.get("create_graph")
             self._tape = self._tape if retained else None
-            self.checked += 1
-            what = self._check(unscaled or ([] if self._scaler else losses), self._scaler)
-            if what and not self._poisoned:
-                self._fail(Failure(self.clock.step, what, tape, roots))
-            self._poisoned = what is not None
-            tape.scalars.clear()
+            if tape is not None:
+                with self._contained():
+                    self._after_backward(tape, roots, unscaled or ([] if self._scaler else losses))
             return result
 
         return differentiating
+
+    def _roots(self, tape: Tape, losses: list[Any], gradients: Any) -> list[tuple[Any, Any]]:
+        given = [None] * len(losses) if gradients is None else _torch.tree_leaves(gradients)
+        roots = [(tape.slot(loss), tape.slot(grad)) for loss, grad in zip(losses, given, strict=False)]
+        slots = {root.number for root, _ in roots if isinstance(root, Slot)}
+        self._loss_lines.update(entry.line for entry in tape.behind(slots))
+        return roots
+
+    def _after_backward(self, tape: Tape, roots: list[tuple[Any, Any]], losses: list[Any]) -> None:
+        tape.scalars.clear()
+        what = self._check(losses, self._scaler)
+        self.checked += 1
+        is_new = not self._poisoned
+        self._poisoned = what is not None
+        if what and is_new:
+            self._fail(Failure(self.clock.step, what, tape, roots))
 
     def _check(self, losses: list[Any], scaler: Any) -> str | None:
         """A `GradScaler` lowers its scale until the gradients fit. That mends no loss, and ends at 1."""
         losses = [loss for loss in losses if isinstance(loss, Tensor)]
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        if _are_finite([*losses, *gradients]):
+        if are_finite([*losses, *gradients]):
             return None
-        if not _are_finite(losses):
+        if not are_finite(losses):
             return "the loss"
         return "a gradient" if scaler is None or scaler.get_scale() < 1 else None
 
@@ -158,8 +179,9 @@ class Sentry:
         tape, self._tape = self._tape, None
         if tape is not None:
             tape.stop()
-            if (slot := self._bad_loss(tape)) is not None:
-                self._fail(Failure(self.clock.step, "the loss", tape, [], slot))
+            with self._contained():
+                if (slot := self._bad_loss(tape)) is not None:
+                    self._fail(Failure(self.clock.step, "the loss", tape, [], slot))
 
     def _bad_loss(self, tape: Tape) -> int | None:
         """The slot of the last scalar that is not finite, among those that may be the loss."""
@@ -167,9 +189,9 @@ class Sentry:
         candidates = sorted(
             (scalar for line, scalar in tape.scalars.items() if line in lines), key=itemgetter(0)
         )
-        if _are_finite([tensor for _, tensor in candidates]):
+        if are_finite([tensor for _, tensor in candidates]):
             return None
-        return next(slot for slot, tensor in reversed(candidates) if not _are_finite([tensor]))
+        return next(slot for slot, tensor in reversed(candidates) if not are_finite([tensor]))
 
     def _fail(self, failure: Failure) -> None:
         paused, self.clock.paused = self.clock.paused, True
@@ -188,17 +210,3 @@ def _local(module: nn.Module) -> nn.Module:
             break
     talking = [i for i, wrapper in enumerate(wrappers[:-1]) if type(wrapper).__name__ in _COLLECTING]
     return wrappers[talking[-1] + 1] if talking else module
-
-
-@_torch.unobserved()
-def _are_finite(tensors: list[Tensor]) -> bool:
-    """One pass over each, and one wait for a GPU. A sum that overflows by itself is looked at again."""
-    parts = [_torch.local_part(tensor)[0].detach() for tensor in tensors]
-    parts = [part.coalesce().values() if part.is_sparse else part for part in parts]
-    parts = [part for part in parts if not (part.is_meta or _torch.is_symbolic(type(part)))]  # no values
-    sums = [part.sum() for part in parts if part.is_cpu]
-    if on_devices := [part for part in parts if not part.is_cpu]:
-        sums.append(torch.nn.utils.get_total_norm(on_devices).cpu())
-    if not sums or torch.stack(sums).isfinite().all():
-        return True
-    return all(bool(part.isfinite().all()) for part in parts)

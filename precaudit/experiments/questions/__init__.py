@@ -10,19 +10,20 @@ from precaudit.errors import UsageError
 from precaudit.experiments.parallel.ranks import keeping_ranks
 from precaudit.experiments.questions import brief
 from precaudit.experiments.questions.examples import QUESTIONS
-from precaudit.report import comparison_wording, text
+from precaudit.report import comparison_wording
 from precaudit.report.comparison import render_comparison
+from precaudit.report.terminal import show
 
 
 def overview(device: str = "cpu") -> None:
     """Print every question with a short answer, on one screen."""
     _check(device)
-    text.show([Text(brief.OPENING)])
+    show([Text(brief.OPENING)])
     with keeping_ranks():
         for number, ask in enumerate(QUESTIONS, 1):
-            text.show([Text(f"\n{number}. {ask.__doc__}", style="bold cyan")])
-            text.show(brief.render_answers(ask, device))
-    text.show([Text(f"\n{brief.CLOSING}")])
+            show([Text(f"\n{number}. {ask.__doc__}", style="bold cyan")])
+            show(brief.render_answers(ask, device))
+    show([Text(f"\n{brief.CLOSING}")])
 
 
 def demo(numbers: Iterable[int] = (), device: str = "cpu") -> None:
@@ -34,12 +35,12 @@ def demo(numbers: Iterable[int] = (), device: str = "cpu") -> None:
     with keeping_ranks():
         for number in numbers:
             ask = QUESTIONS[number - 1]
-            text.show([Rule(f"Question {number}", align="left"), Text(ask.__doc__ or "", style="bold cyan")])
+            show([Rule(f"Question {number}", align="left"), Text(ask.__doc__ or "", style="bold cyan")])
             for case, comparison, in_full in ask(device):
-                text.show([Text(f"\n> {case}", style="cyan")])
+                show([Text(f"\n> {case}", style="cyan")])
                 short = [Text(comparison.summary), Text(comparison_wording.label(comparison), style="dim")]
-                text.show(render_comparison(comparison) if in_full else short)
-            text.show([Text()])
+                show(render_comparison(comparison) if in_full else short)
+            show([Text()])
 
 
 def _check(device: str) -> None:

@@ -9,9 +9,10 @@ from rich.console import Console, Group
 from torch import nn
 
 from precaudit.api.guard import Guard
-from precaudit.api.windows import Windows, save_so_far
+from precaudit.api.windows import Windows
 from precaudit.errors import PrecauditError
 from precaudit.experiments.script.follower import Enough, Follower
+from precaudit.records.file import save as save_so_far
 from precaudit.records.schedule import Schedule
 from precaudit.records.trace import TraceRecord
 

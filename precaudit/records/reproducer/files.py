@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precaudit.errors import UsageError
-from precaudit.records.atomic import replacing
+from precaudit.records import outputs
 from precaudit.records.reproducer import script
 from precaudit.records.reproducer.kept import Kept, Program
 from precaudit.records.reproducer.source import DTYPES, Inexpressible
@@ -38,12 +38,15 @@ class Reproducer:
         except ValueError as error:
             raise UsageError(f"cannot write the reproducer, because {error}") from error
         try:
-            with replacing(script_path) as script_file, replacing(data_path) as data_file:
+            with (
+                outputs.replacing(script_path, _SCRIPT) as script_file,
+                outputs.replacing(data_path, _DATA) as data_file,
+            ):
                 script_file.write(text)
                 data_file.write(len(header).to_bytes(8, "little") + header)
                 data_file.write(kept.data)
         except OSError as error:
-            raise UsageError(f"cannot write the reproducer to {path}: {error.strerror or error}") from error
+            raise UsageError(f"cannot write the reproducer to {path}: {outputs.reason(error)}") from error
         return script_path
 
 
@@ -55,20 +58,20 @@ def destinations(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     if script_path.suffix != ".py":
         raise UsageError(f"a reproducer is a Python file, such as repro.py, and {os.fspath(path)!r} is not")
     data_path = script_path.with_suffix(".safetensors")
-    try:
-        signature = _signature(data_path)
-        if os.path.lexists(script_path):
-            if not script_path.is_file() or signature != _hash(script_path.read_bytes()):
-                raise UsageError(_in_the_way(script_path))
-        elif os.path.lexists(data_path) and signature is None:
-            raise UsageError(_in_the_way(data_path))
-    except OSError as error:
-        raise UsageError(f"cannot write the reproducer to {path}: {error.strerror or error}") from error
+    for target, kind in ((script_path, _SCRIPT), (data_path, _DATA)):
+        try:
+            outputs.check(target, kind)
+        except OSError as error:
+            raise UsageError(f"cannot write the reproducer to {target}: {outputs.reason(error)}") from error
     return script_path, data_path
 
 
-def _in_the_way(path: Path) -> str:
-    return f"{path} exists and is not an unedited reproducer's, so it is left alone; choose another name"
+def _is_unedited(script_path: Path) -> bool:
+    return _signature(script_path.with_suffix(".safetensors")) == _hash(script_path.read_bytes())
+
+
+_SCRIPT = outputs.Kind("an unedited reproducer", _is_unedited)
+_DATA = outputs.Kind("a reproducer's data", lambda path: _signature(path) is not None)
 
 
 def _hash(text: bytes) -> str:
