@@ -1,5 +1,6 @@
 """Tracing a few stretches of a long run, with no dispatch mode in between."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,6 +34,8 @@ class Windows:
         self.schedule, self._options, self._finished = schedule, options, finished
         self.clock = Clock(self._begun)
         self.session: Session | None = None
+        self.lock = threading.RLock()
+        """Held while one window closes or the next opens."""
         self._model: nn.Module | None = None
         self._installed = ExitStack()
         self._start = self._nodes = self._troubled = 0
@@ -69,7 +72,8 @@ class Windows:
         from precaudit.capture.record.builder import describe
 
         try:
-            self._advance(step)
+            with self.lock:
+                self._advance(step)
         except Exception as error:
             self._give_up(describe(error), step, 0)
 
@@ -91,13 +95,12 @@ class Windows:
             self.session, self._start = session, step
 
     def _close(self, error: BaseException | None, stop: int) -> None:
-        from precaudit.capture.session import beneath_users_modes
+        from precaudit.capture import ending
 
         session, self.session = self.session, None
         if session is None:
             return
-        with beneath_users_modes(session.mode):
-            record = session.stop(error)
+        record = ending.end(session, error)
         self._nodes = session.builder.next_node
         # Without what the tracer has taken for the start of the next step, such as the drawing of its batch.
         record = replace(windows.between(record, 0, stop - self._start), error=record.error)

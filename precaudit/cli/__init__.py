@@ -12,12 +12,16 @@ from precaudit.errors import PrecauditError
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if argv is None else argv)
+    options.is_program = argv is None  # and not a call from within a program that goes on afterwards
     try:
         return int(import_module(f"precaudit.cli.{options.command}").main(options))
     except PrecauditError as error:
         say(f"error: {error}")
         return Status.USAGE
     except KeyboardInterrupt:
+        if options.is_program:  # Python then dies of SIGINT, by which a shell knows to end its loop
+            sys.excepthook = lambda *_: None
+            raise
         return Status.INTERRUPTED
     except Exception:  # Python would exit with 1, which means a real difference
         traceback.print_exc()

@@ -69,13 +69,18 @@ def _add_tracing(parser: argparse.ArgumentParser) -> None:
     add("--from-launch", action="store_true", help="trace from `import torch`: for a script without a model")
     add("--exhaustive", action="store_true", help="measure every element of large ops, not a sample")
     add("--own-only", action="store_true", help="keep no shadow: for a model too large for one")
+    add(
+        "--steer",
+        action="store_true",
+        help="let the fp64 shadow make the run's choices; this changes its bits",
+    )
     keeping = 'keep the inputs of the ops at a line such as "train.py:26", for a reproducer'
     add("--keep-inputs", metavar="LINE", action="append", default=[], help=keeping)
     budget = f"the most megabytes of inputs to keep (default {requests.DEFAULT_MB}); 0 keeps none"
     add("--keep-mb", metavar="MB", type=float, default=requests.DEFAULT_MB, help=budget)
     add("--ranks", metavar="N", type=_positive, help="start the script on N ranks, as torchrun does")
-    waiting = "how long a rank waits for the others' traces (default 120)"
-    add("--timeout", metavar="SECONDS", type=_positive, default=120, help=waiting)
+    waiting = "how long a rank waits for the others (default 120); also lets a hung job be ended"
+    add("--timeout", metavar="SECONDS", type=_positive, help=waiting)
 
 
 def tracing_words(options: argparse.Namespace) -> list[str]:
@@ -89,6 +94,7 @@ def tracing_words(options: argparse.Namespace) -> list[str]:
         "from_launch",
         "exhaustive",
         "own_only",
+        "steer",
         "ranks",
         "timeout",
     ):
@@ -134,7 +140,7 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     # How `diff` drives a run.
     for flag in ("--for-diff", "--unquantised", "--tables", "--every-run"):
         add(flag, action="store_true", help=argparse.SUPPRESS)
-    for option in ("--save-start", "--originals"):
+    for option in ("--save-start", "--originals", "--scratch"):
         add(option, help=argparse.SUPPRESS)
     add(
         "-m",

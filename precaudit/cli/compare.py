@@ -1,6 +1,7 @@
 """`precaudit compare`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from precaudit.api.compare import Comparison, compare
 from precaudit.cli import reproducer
@@ -16,15 +17,15 @@ def main(options: Namespace) -> Status:
     if options.output is not None:
         files.check(options.output)
     reproducer.check(options)
-    return conclude(compare(options.a, options.b), options)
+    # The folders above a trace may name a user or a project, and reports are shared.
+    names = [Path(side).name or side for side in (options.a, options.b)]
+    return conclude(compare(options.a, options.b), options, names)
 
 
-def conclude(result: Comparison, options: Namespace) -> Status:
+def conclude(result: Comparison, options: Namespace, names: list[str]) -> Status:
     show(render_comparison(result))
     if options.output:
-        files.write_report(
-            options.output, lambda: comparison_page(result, (options.a, options.b)), result.to_dict
-        )
+        files.write_report(options.output, lambda: comparison_page(result, names), result.to_dict)
         say(f"wrote {options.output}")
     reproducer.write(result.reproducer, options)
     if result.verdict is Verdict.UNDETERMINED:

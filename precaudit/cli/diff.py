@@ -1,13 +1,14 @@
 """`precaudit diff`: trace two scripts, each in a process of its own, or two runs of one, and compare them."""
 
 import os
+import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,33 +17,40 @@ from precaudit.capture.reference.originals import Originals
 from precaudit.cli import arguments, reproducer
 from precaudit.cli.compare import conclude
 from precaudit.cli.console import Status, say
-from precaudit.cli.output import RUNS, Output
 from precaudit.errors import UsageError
-from precaudit.experiments import reruns
+from precaudit.experiments import processes, reruns
 from precaudit.experiments.script import commands
 from precaudit.experiments.script.member import SEEDED_BY_DIFF
+from precaudit.experiments.script.output import RUNS, Output
+from precaudit.records import outputs
+from precaudit.records.destination import Progress
 from precaudit.report import files
+
+_OPTION = re.compile(r"--[a-z][a-z_-]*\d{0,2}(?==|$)|-[a-zA-Z]$")
+_GRACE = 10
+"""Seconds in which a script may end by itself when `diff` is ended."""
 
 
 def main(options: Namespace) -> Status:
     if options.output is not None:
         files.check(options.output)
     reproducer.check(options)
-    with tempfile.TemporaryDirectory(prefix="precaudit-") as scratch:
+    with ExitStack() as stack, processes.cleaning_up_before_death(stack.close):
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="precaudit-"))
         sides = _Sides(options, Path(scratch))
+        stack.callback(sides.end_script)
         result = sides.of_one_script() if options.b is None else reruns.settle(sides.trace, sides.say)
         result = replace(result, warnings=(*result.warnings, *sides.unseeded()))
     if options.keep:
         say(f"kept the traces. Next: precaudit report {shlex.quote(str(sides.traces[1]))}")
-    options.a, options.b = sides.titles
-    return conclude(result, options)
+    return conclude(result, options, sides.titles)
 
 
 def _words(label: str, side: str) -> list[str]:
     try:
         words = shlex.split(side)
     except ValueError as error:
-        raise UsageError(f"cannot split {label} into words, {side!r}: {str(error).lower()}") from error
+        raise UsageError(f"cannot split {label} into words: {str(error).lower()}") from error
     if words and commands.PYTHON.fullmatch(Path(words[0]).name):
         del words[0]
     if not words:
@@ -50,14 +58,36 @@ def _words(label: str, side: str) -> list[str]:
     return words
 
 
+def _title(words: list[str], target: str) -> str:
+    """The script and the names of its options. Their values may be secrets, and reports are shared."""
+    shown, named = [], False
+    for word in words:
+        if word == target and not named:
+            shown.append(os.path.basename(word))
+            named = True
+        elif option := _OPTION.match(word):
+            shown.append(word if option[0] == word else f"{option[0]}=...")
+        elif shown[-1:] != ["..."]:
+            shown.append("...")
+    return " ".join(shown)
+
+
 class _Sides:
     def __init__(self, options: Namespace, scratch: Path) -> None:
-        self.titles = [side for side in (options.a, options.b) if side is not None]
+        typed = [side for side in (options.a, options.b) if side is not None]
+        self.titles: list[str] = []
+        self._running: subprocess.Popen[bytes] | None = None
         self.quiet, self.scratch = options.quiet, scratch
         self.traces = [Path(options.keep or scratch) / f"{label}.precaudit" for label in "ab"]
         self.starts = [scratch / f"start-of-{label}" for label in "ab"]
-        self.shared = ["run", "--quiet", "--for-diff", *arguments.tracing_words(options)]
-        self.words = [_words(label, side) for label, side in zip("AB", self.titles, strict=False)]
+        self.shared = [
+            "run",
+            "--quiet",
+            "--for-diff",
+            f"--scratch={scratch}",
+            *arguments.tracing_words(options),
+        ]
+        self.words = [_words(label, side) for label, side in zip("AB", typed, strict=False)]
         for label, words in zip("AB", self.words, strict=False):
             # Before the first script, which may take hours.
             parsed = arguments.parse([*self.shared, "--output=unused", *words])
@@ -69,6 +99,7 @@ class _Sides:
                     f"{label} names the script {parsed.target!r}, which does not exist. "
                     "A path with spaces needs quotes of its own, as in \"'my train.py' --bf16\""
                 )
+            self.titles.append(_title(words, parsed.target))
 
     def say(self, message: str) -> None:
         if not self.quiet:
@@ -88,7 +119,9 @@ class _Sides:
 
     def of_one_script(self) -> Comparison:
         """The earlier of its two runs is a."""
-        outputs = [Output(str(path), folder=False) for path in self.traces]
+        kept = [Output(path.absolute()) for path in self.traces]
+        for output in kept:
+            output.check(str(output.path))
         found = self.scratch / "runs"
         self.say(f"tracing the runs of {self.titles[0]}")
         self._run(0, "the script", [f"--output={found}{os.sep}", "--every-run"])
@@ -96,12 +129,9 @@ class _Sides:
         if len(runs) != 2:
             raise UsageError(_not_two([where for _, where in runs]))
         self.titles = [f"{self.titles[0]}, on {where}" for _, where in runs]
-        for label, (folder, where), output in zip("ab", runs, outputs, strict=True):
+        for label, (folder, where), output in zip("ab", runs, kept, strict=True):
             self.say(f"{label} is the run on {where}.")
-            ranks = list((found / folder).glob("rank*.precaudit"))
-            output.prepare(len(ranks))
-            for file in ranks:
-                shutil.copyfile(file, output.path / file.name if output.folder else output.path)
+            _copy_run(Output(found / folder), output)
         return compare(*self.traces)
 
     def _run(self, index: int, label: str, ours: list[str]) -> None:
@@ -110,11 +140,16 @@ class _Sides:
         # The scripts print to standard error, so that standard output holds the report alone.
         environment = {"PYTHONHASHSEED": "0", **os.environ}
         printed = subprocess.DEVNULL if self.quiet else 2
-        status = subprocess.run(command, stdout=printed, env=environment, check=False).returncode
+        self._running = subprocess.Popen(command, stdout=printed, env=environment)
+        status = self._running.wait()
         if status:
             how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             raise UsageError(f"{label} ({self.titles[index]}) {how}, so there is nothing to compare")
         self.say(f"traced {label} in {time.monotonic() - began:.0f} s.")
+
+    def end_script(self) -> None:
+        if self._running is not None and self._running.poll() is None:
+            processes.end(processes.family(self._running.pid), _GRACE)
 
     def unseeded(self) -> list[str]:
         """One seed for all ranks hides a bug that the script has when it runs by itself."""
@@ -127,6 +162,16 @@ class _Sides:
                     "draw other numbers each, and what that does was not checked."
                 )
         return said
+
+
+def _copy_run(source: Output, target: Output) -> None:
+    ranks = {rank: file for file in source.earlier() if (rank := source.rank_of(file)) is not None}
+    try:
+        for rank, file in ranks.items():
+            target.destination(target.file(rank, len(ranks))).copy(file, Progress.TRACED)
+        target.retire(target.earlier(), keep=False)
+    except OSError as error:
+        raise UsageError(f"cannot write to {target.path}: {outputs.reason(error)}") from error
 
 
 def _first_rank(path: Path) -> Path:

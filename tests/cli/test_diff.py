@@ -71,3 +71,11 @@ def test_a_bad_side_is_named_before_anything_runs(side, says, capfd):
     err = capfd.readouterr().err
     assert says in err
     assert "tracing" not in err
+
+
+def test_no_value_from_a_command_line_is_in_the_report_or_the_log(tmp_path, capfd):
+    side = f"{tmp_path / 'my train.py'!s}".join("''") + " --token hush1 --key=hush2 -phush3 user=hush4 --tanh"
+    assert main(["diff", "--steps", "1", "-o", "report.md", PLAIN, side]) == 1
+    report = (tmp_path / "report.md").read_text()
+    assert "my train.py --token ... --key=... ... --tanh (b)" in report
+    assert "hush" not in report + "".join(capfd.readouterr())

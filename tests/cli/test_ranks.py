@@ -61,6 +61,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
 
 
@@ -142,8 +143,9 @@ def test_the_rank_that_fails_first_is_named(ending, said, left, capsys):
     assert run("spawn(train, 2)") == 0
     assert run(f"spawn(train, 2, lambda rank: rank == 1 and {ending})") == 1
     assert f"precaudit: error: {said}" in capsys.readouterr().err
-    assert len(saved()) == left
+    assert len(list(Path("out").glob("*.precaudit"))) == left
     if left == 1:
+        assert saved("out/earlier-traces") == ["rank1.precaudit"]
         with pytest.raises(precaudit.UsageError, match="rank 1 is missing"):
             precaudit.compare("out", "out")
 

@@ -36,6 +36,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
 
 def script(body, setup=SETUP, name="train.py"):
@@ -159,7 +160,6 @@ def interruptible():
         ("raise ValueError('mine')", 1, 'Traceback (most recent call last):\n  File "{}"'),
         ("model(torch.ones(3))", 1, "RuntimeError"),
         ("signal.raise_signal(signal.SIGINT)", 130, "KeyboardInterrupt"),
-        ("signal.raise_signal(signal.SIGTERM)", 143, "saved the trace so far"),
     ],
 )
 def test_a_failed_script_keeps_its_status_and_its_trace(ending, status, said, capsys, monkeypatch):
@@ -251,7 +251,7 @@ def test_a_data_loaders_workers_are_not_traced():
     ("line", "said"),
     [
         ("-o train.py train.py", "is not a trace"),
-        ("-o train.py/ train.py", "it is a file"),
+        ("-o train.py/ train.py", "is not a trace"),
         ("-o train.py/out train.py", "cannot write"),
         ("-o out.html train.py", "precaudit report"),
         ("-o out absent.py", "no such file"),

@@ -5,6 +5,7 @@ They are fresh interpreters and not `multiprocessing` children, which would impo
 
 import marshal
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -28,6 +29,7 @@ from precaudit.api.compare import load
 from precaudit.api.trace import Trace
 from precaudit.capture.distributed.channel import ranks_named
 from precaudit.errors import RankError, UsageError
+from precaudit.experiments import processes
 
 _GRACE = 15
 """Seconds beyond the timeout in which a waiting rank's own error, which says more, can still arrive."""
@@ -69,9 +71,10 @@ def _on_own_gpu(
 class Ranks:
     def __init__(self, stack: ExitStack, size: int, backend: str, timeout: float) -> None:
         self.timeout = timeout
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="precaudit-")))
+        self._folder = Path(tempfile.mkdtemp(prefix="precaudit-"))
         self._processes: list[subprocess.Popen[bytes]] = []
         self._jobs = 0
+        stack.enter_context(processes.cleaning_up_before_death(self._stop))
         stack.callback(self._stop)
         for rank in range(size):
             arguments = map(str, (self._folder, rank, size, backend, timeout))
@@ -139,12 +142,13 @@ class Ranks:
         return f"rank {rank} raised {text.splitlines()[-1]}\n\n{text}"
 
     def _stop(self) -> None:
+        running = [process for process in self._processes if process.poll() is None]
+        processes.end([member for process in running for member in processes.family(process.pid)], grace=0)
         for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.wait()
             assert process.stdin is not None
             process.stdin.close()
+            process.poll()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _environment(size: int) -> dict[str, str]:

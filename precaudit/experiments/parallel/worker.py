@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import sys
 import threading
 import traceback
@@ -12,16 +13,21 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from precaudit.experiments import processes
 
-def _listen(jobs: "queue.SimpleQueue[str]") -> None:
+
+def _listen(jobs: "queue.SimpleQueue[str]", folder: Path) -> None:
     for line in sys.stdin:
         jobs.put(line.rstrip("\n"))
-    os._exit(0)  # also when the caller dies, so that no rank outlives it
+    # The caller was killed, and neither its ranks nor its files may outlive it.
+    processes.end(processes.descendants(os.getpid()), grace=0)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
 
 def main(folder: Path, rank: int, size: int, backend: str, timeout: float) -> None:
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    threading.Thread(target=_listen, args=(jobs, folder), daemon=True).start()
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)

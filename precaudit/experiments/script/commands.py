@@ -8,12 +8,15 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from precaudit.errors import UsageError
+from precaudit.experiments import processes
 
 PYTHON = re.compile(r"python[\d.]*")
-_GRACE = 40
-"""Seconds for a launcher to end its ranks. torchrun gives them 30."""
+_PASSED_ON = [n for n in signal.Signals if n.name in ("SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2")]
+_GRACE = 15
+"""Seconds for a launcher to end, once the watchdog has given up on its ranks."""
 
 
 def find(target: str) -> str | None:
@@ -52,18 +55,30 @@ def on_ranks(ranks: int, target: str, arguments: Sequence[str], *, module: bool)
 
 
 def run(command: Sequence[str]) -> None:
-    """Run it without a shell, and exit as it does. If this process is interrupted, end it first."""
+    """Run it without a shell, and exit as it does. It gets this process's signals, and decides on them."""
     try:
-        process = subprocess.Popen(command)
+        process = subprocess.Popen(command, close_fds=False)  # a launcher may have been handed some
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror or error}") from error
+
+    def pass_on(number: int, frame: object) -> None:
+        if number != signal.SIGINT or not _is_in_the_foreground():
+            process.send_signal(number)
+
+    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
     try:
         status = process.wait()
-    except BaseException:
-        process.send_signal(signal.SIGTERM)
-        try:
-            process.wait(_GRACE)
-        except subprocess.TimeoutExpired:
-            process.kill()
+    except BaseException:  # the watchdog's
+        processes.end(processes.family(process.pid), _GRACE)
         raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
     raise SystemExit(status if status >= 0 else 128 - status)
+
+
+def _is_in_the_foreground() -> bool:
+    """Then the terminal sends Ctrl-C to the launcher too, and a second one would cut its clean-up short."""
+    with suppress(OSError, AttributeError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

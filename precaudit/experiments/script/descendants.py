@@ -6,7 +6,6 @@ Either traces only if it turns out to be a rank, so loader workers and pools run
 
 import atexit
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
-from precaudit.experiments.script import jobs, launch, member
+from precaudit.experiments.script import jobs, launch, member, signals
 from precaudit.experiments.script.member import Member
 from precaudit.experiments.script.roster import FOLDER, Roster
 
@@ -46,7 +45,7 @@ def followed(roster: Roster) -> Iterator[None]:
 @contextmanager
 def ending_with_the_ranks(roster: Roster) -> Iterator[None]:
     """Ranks that `--steps` has ended leave no results, so the process that joins them must not go on."""
-    plan = roster.plan()
+    plan = roster.plan
     if not plan.steps or not plan.ends_script:
         yield
         return
@@ -58,7 +57,9 @@ def ending_with_the_ranks(roster: Roster) -> Iterator[None]:
     def join(process: BaseProcess, timeout: float | None = None) -> None:
         original(process, timeout)
         for job in jobs.read(roster) if process.exitcode == 0 else ():
-            if job.had_enough and any(entry.pid == process.pid for entry in job.ranks.values()):
+            if job.had_enough and any(
+                entry.pid == process.pid and entry.is_on_this_host for entry in job.ranks.values()
+            ):
                 raise launch.Enough(0)
 
     BaseProcess.join = join  # type: ignore[assignment, method-assign]
@@ -70,12 +71,12 @@ def ending_with_the_ranks(roster: Roster) -> Iterator[None]:
 
 def started() -> None:
     """Called as a new interpreter starts."""
-    roster = _roster()
+    roster = Roster.inherited()
     if roster is None:
         return
     _follow_forks()
     stack = ExitStack()
-    if roster.plan().seeded:
+    if roster.plan.seeded:
         member.seed_python()
         stack.enter_context(launch.once_torch_is_imported(member.seed_torch))
     # A child of multiprocessing first imports the script again. That is not yet its work as a rank.
@@ -84,7 +85,7 @@ def started() -> None:
         atexit.register(stack.close)
         return
     process = _Descendant(roster, alone=member.TRACING_ABOVE not in os.environ)
-    print_error, leave = sys.excepthook, sys.exit
+    leave = sys.exit
     exits: list[SystemExit] = []
 
     def exit(status: Any = None) -> NoReturn:
@@ -93,24 +94,19 @@ def started() -> None:
             exits[:] = [SystemExit(status)]
         leave(status)
 
-    def excepthook(kind: type[BaseException], *details: Any) -> None:
-        if not issubclass(kind, launch.Terminated):
-            print_error(kind, *details)
-
     def at_exit() -> None:
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         process.end(uncaught or next(iter(exits), None))
         stack.close()
 
-    sys.excepthook, sys.exit = excepthook, exit
+    sys.exit = exit
     atexit.register(at_exit)
 
 
 class _Descendant:
     def __init__(self, roster: Roster, *, alone: bool) -> None:
         self._roster, self._installed = roster, ExitStack()
-        self._member = Member(roster, self._installed, alone=alone)
-        self._member.when_tracing = self._guard
+        self._member = Member(roster, self._installed, alone=alone, when_tracing=self._guard)
         self._installed.enter_context(launch.once_torch_is_imported(self._watch))
 
     @property
@@ -124,7 +120,9 @@ class _Descendant:
 
     def _guard(self) -> None:
         """Only now: a process that has no trace to save must die as promptly as it would have."""
-        self._installed.enter_context(launch.signals_raise())
+        self._installed.enter_context(
+            signals.saving_before_death(self._member.end, self._roster.plan.timeout)
+        )
         self._installed.enter_context(launch.before_hard_exit(self._exiting))
 
     def _exiting(self, status: int) -> int:
@@ -139,13 +137,6 @@ class _Descendant:
             error = (error.__context__ or error) if error.code else None
         with self._installed:
             self._member.end(error)
-        if isinstance(error, launch.Terminated):  # its parent should see what it would have seen
-            signal.raise_signal(signal.SIGTERM)
-
-
-def _roster() -> Roster | None:
-    folder = os.environ.get(FOLDER)
-    return Roster(folder) if folder and os.path.isdir(folder) else None
 
 
 @cache
@@ -165,7 +156,7 @@ def _follow_multiprocessing() -> None:
     original = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
     def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        if roster := _roster():
+        if roster := Roster.inherited():
             process.run = _following(process.run, roster, alone=_is_a_rank(process, roster))
         return original(process, *args, **kwargs)
 
@@ -176,7 +167,7 @@ def _is_a_rank(process: Any, roster: Roster) -> bool:
     """Whether it is one even without a process group. The workers of loaders and pools are daemons."""
     if getattr(getattr(process, "_target", None), "__module__", "") == "torch.multiprocessing.spawn":
         return True
-    return roster.plan().from_launch and not process.daemon
+    return roster.plan.from_launch and not process.daemon
 
 
 def _following(run: Callable[[], None], roster: Roster, *, alone: bool) -> Callable[[], None]:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from precaudit import _torch
-from precaudit.capture import session
+from precaudit.capture import ending, session
 from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.unseen import Unseen
 from precaudit.capture.observe.models import leaves
 from precaudit.emulate.precision import precision
 from precaudit.errors import PrecauditError
+from precaudit.experiments.script import signals
 from precaudit.experiments.script.launch import Enough
 from precaudit.records.trace import TraceRecord
+from precaudit.report.terminal import contained
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -35,13 +37,17 @@ class Follower:
         mode: str | None,
         from_launch: bool,
         options: dict[str, Any],
-        keep: Callable[[TraceRecord], None],
-        began: Callable[[], None] = lambda: None,
-        ends_script: bool = True,
+        keep: Callable[[TraceRecord, bool], None],
+        began: Callable[[], None],
+        ends_script: bool,
+        lock: "threading.RLock",
     ) -> None:
-        """`keep` receives the trace when it ends, and `options` are those of a `Session`."""
+        """`keep` receives the trace when it ends, and whether the script failed. `lock` is held meanwhile.
+
+        `options` are those of a `Session`.
+        """
         self.steps, self.mode, self.options, self.keep = steps, mode, options, keep
-        self.began, self.ends_script = began, ends_script
+        self.began, self.ends_script, self._lock = began, ends_script, lock
         self.enough = False
         self.fault: PrecauditError | None = None
         self._from_launch = from_launch
@@ -68,7 +74,7 @@ class Follower:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
         if self._from_launch:
-            self._start(None)
+            self._begin(None)
 
     def _install_global(self, stack: ExitStack) -> None:
         # A forward hook would run too late: the tracer's own hooks would miss the call that is under way.
@@ -81,23 +87,33 @@ class Follower:
         if self._is_outermost() and not _is_trial():
             self._stop_if_enough(True)
             if not self._running and not self._over and session.active() is None:
-                self._start(None)
+                self._begin(None)
 
     def finish(self, error: BaseException | None) -> None:
         """End the trace, if it is running."""
-        running, self._session, self._over = self._session, None, True
+        with self._lock, contained("finish the trace"):
+            self._over = True
+            if (record := self._stop(error)) is not None:
+                self.keep(record, error is not None)
+
+    def _stop(self, error: BaseException | None) -> TraceRecord | None:
+        running, self._session = self._session, None
         if running is None:
-            return
-        with session.beneath_users_modes(running.mode):
-            record = running.stop(error)
-        try:
-            running.job.collectives.raise_fault()
-        except PrecauditError as fault:
-            self.fault = fault
-        self.keep(_first_steps(record, self.steps) if self.steps else record)
+            return None
+        with signals.taking(running.builder.lock) if ending.is_abrupt(running) else nullcontext():
+            record = ending.end(running, error)
+        self.fault = running.job.collectives.fault
+        return _first_steps(record, self.steps) if self.steps else record
+
+    def _begin(self, model: nn.Module | None) -> None:
+        self._over = True  # unless it starts
+        with contained("start the trace"):
+            self._start(model)
+            self._over = False
 
     def _start(self, model: nn.Module | None) -> None:
         starting = session.Session(**self.options)
+        starting.job.collectives.raising = False  # the command says which rank did not take part
         with session.beneath_users_modes(starting.mode):
             starting.start(model)
         self._session = starting
@@ -134,7 +150,7 @@ class Follower:
             self._stop_if_enough(True)
             onward = call
             if not self._running and not self._over and session.active() is None:
-                self._start(_whole_model(module))
+                self._begin(_whole_model(module))
                 onward = nn.Module.__call__  # windows and guards have just wrapped it in their turn
             with self._in_mode():
                 output = onward(module, *args, **kwargs)

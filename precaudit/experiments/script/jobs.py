@@ -1,6 +1,5 @@
 """The runs that a script made, read from the roster, and what went wrong with their ranks."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -27,7 +26,7 @@ class Job:
     @property
     def is_ours_alone(self) -> bool:
         """Nothing of it was started by the script: it is this process, perhaps as a rank of a launcher's."""
-        return [entry.pid for entry in self.ranks.values()] == [os.getpid()]
+        return [entry.is_this_process for entry in self.ranks.values()] == [True]
 
     @property
     def had_enough(self) -> bool:
@@ -95,7 +94,7 @@ def read(roster: Roster) -> list[Job]:
             job.stopped.append(entry.rank)
         elif entry.ended is None and entry.name in gone:
             job.dead.append(entry.rank)
-        if entry.ended is None and entry.name not in gone and entry.pid != os.getpid():
+        if entry.ended is None and entry.name not in gone and not entry.is_this_process:
             job.running.append(entry)
     return jobs
 

@@ -1,25 +1,26 @@
 """Running a script in this process as `python` would have. It imports neither torch nor NumPy, so that the
 script's own settings, such as `os.environ["OMP_NUM_THREADS"]`, still come before them."""
 
+import atexit
+import builtins
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec
-from types import FrameType, ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
 
 from precaudit.errors import UsageError
 
-_BUILDER = os.path.join("precaudit", "capture", "record", "builder.py")
-
-
-class Terminated(BaseException):
-    """SIGTERM, with which torchrun and job schedulers end a process."""
+_run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
+"""What `python -m` calls. The public functions take the module away again when it ends."""
+_LAUNCHING = ("precaudit", "runpy", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 
 
 class Enough(SystemExit):
@@ -40,33 +41,55 @@ def launcher(target: str, arguments: Sequence[str], *, module: bool) -> Callable
     elif os.path.isdir(target) and not os.path.isfile(os.path.join(target, "__main__.py")):
         raise UsageError(f"cannot run {target}: it is a folder without a __main__.py")
 
-    def launch() -> object:
-        sys.argv = [target, *arguments]
+    def launch() -> None:
+        # The script's module stays `__main__` to the end: an exit handler or a thread may pickle its classes.
+        sys.argv, main = [target, *arguments], ModuleType("__main__")
+        vars(main)["__builtins__"] = builtins
+        sys.modules["__main__"] = main
+        path = os.path.abspath(target)
         if module:
-            return runpy.run_module(target, run_name="__main__", alter_sys=True)
-        return runpy.run_path(os.path.abspath(target), run_name="__main__")
+            _run_as_main(target)
+        elif pkgutil.get_importer(path) is not None:  # a folder or a zip archive
+            sys.path[: 0 if sys.flags.safe_path else 1] = [path]
+            _run_as_main("__main__", alter_argv=False)
+        else:
+            loader = (SourcelessFileLoader if path.endswith(".pyc") else _UncachedLoader)("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            loader.exec_module(main)
 
     return launch
+
+
+class _UncachedLoader(SourceFileLoader):
+    def get_code(self, name: str) -> CodeType:
+        """Python keeps no bytecode of a script."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def wait_as_python_does() -> None:
+    """Join the script's threads and call its exit handlers, which join its children. Python would, later."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def exit_status(error: BaseException | None) -> int:
     """The status with which Python would have ended, after printing what it would have printed."""
     if error is None:
         return 0
-    if isinstance(error, Terminated):
-        return 128 + signal.SIGTERM
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return error.code or 0
-        print(error.code, file=sys.stderr)
+        with suppress(OSError, ValueError):
+            print(error.code, file=sys.stderr)
         return 1
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "precaudit",
-        "runpy",
-    ):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _LAUNCHING:
         frames = frames.tb_next
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
+    try:
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    except Exception as failure:  # the script's own hook
+        sys.__excepthook__(type(failure), failure, failure.__traceback__)
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
@@ -117,51 +140,16 @@ def once_torch_is_imported(callback: Callable[[], None]) -> Iterator[None]:
 def before_hard_exit(callback: Callable[[int], int]) -> Iterator[None]:
     """`os._exit` skips every `finally`. The callback receives the status, and returns the one to use."""
     leave, process = os._exit, os.getpid()
-    os._exit = lambda status: leave(callback(status) if os.getpid() == process else status)
+
+    def exit(status: int) -> NoReturn:
+        try:
+            if os.getpid() == process:
+                status = callback(status)
+        finally:
+            leave(status)
+
+    os._exit = exit
     try:
         yield
     finally:
         os._exit = leave
-
-
-@contextmanager
-def signals_raise() -> Iterator[None]:
-    """SIGINT and SIGTERM become exceptions, but not while the trace's records are half updated."""
-
-    def handle(number: int, frame: FrameType | None) -> None:
-        while frame is not None:
-            if frame.f_code.co_filename.endswith(_BUILDER):
-                threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
-                return
-            frame = frame.f_back
-        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
-
-    usual: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            if signal.getsignal(number) is handle:
-                signal.signal(number, handler)
-
-    for number, handler in usual.items():
-        if signal.getsignal(number) is handler:
-            signal.signal(number, handle)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=restore)
-    try:
-        yield
-    finally:
-        restore()
-
-
-@contextmanager
-def termination_ignored() -> Iterator[None]:
-    """When one rank fails, torchrun terminates the others, which may be saving their traces just then."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

@@ -1,29 +1,41 @@
 """Following a script with windows, a guard, or both, instead of one trace from its first step."""
 
 import sys
-from contextlib import ExitStack
-from pathlib import Path
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
-from rich.console import Console, Group
+import torch.distributed as dist
 from torch import nn
 
 from precaudit.api.guard import Guard
 from precaudit.api.windows import Windows
-from precaudit.errors import PrecauditError
+from precaudit.capture import ending
+from precaudit.errors import TraceFileError
+from precaudit.experiments.script import signals
 from precaudit.experiments.script.follower import Enough, Follower
-from precaudit.records.file import save as save_so_far
+from precaudit.experiments.script.output import Output
+from precaudit.records.destination import Progress
 from precaudit.records.schedule import Schedule
 from precaudit.records.trace import TraceRecord
+from precaudit.report import terminal
 
 
 class LongRunFollower(Follower):
     def __init__(
-        self, *, schedule: Schedule | None, guarded: bool, output: Path, folder: bool, **options: Any
+        self,
+        *,
+        schedule: Schedule | None,
+        guarded: bool,
+        output: Output,
+        publish: Callable[[TraceRecord, Progress], object],
+        **options: Any,
     ) -> None:
-        """Each window goes to `output` as soon as it ends, and each incident beside it."""
+        """Each window goes to `publish` as soon as it ends, and each incident beside `output`."""
         super().__init__(**options)
-        self._schedule, self._guarded, self._output, self._folder = schedule, guarded, output, folder
+        self._schedule, self._guarded, self._output, self._publish = schedule, guarded, output, publish
         self._windows: Windows | None = None
         self._guard: Guard | None = None
         self._entered = ExitStack()
@@ -39,19 +51,42 @@ class LongRunFollower(Follower):
             self._windows = Windows(self._schedule, self.options, self._save_windows)
             self._windows.start(model)
         if self._guarded and model is not None:
-            home = self._output / "incidents" if self._folder else self._output.parent
-            self._guard = self._entered.enter_context(Guard(model, home, show=_show))
+            output = self._output
+            home = (
+                output.path / "incidents"
+                if output.is_folder and not output.path.is_file()
+                else output.path.parent
+            )
+            show = partial(terminal.show, stream=sys.__stderr__)  # standard output is the script's
+            self._guard = self._entered.enter_context(Guard(model, home, show=show))
         self.began()
+        if self._guarded and self._schedule is None:
+            with terminal.contained("move an earlier incident out of the way"):
+                self._retire_incidents()
+
+    def _retire_incidents(self) -> None:
+        """A run without an incident writes nothing, and an earlier one's must not pass for its result."""
+        from precaudit.records.loading import load
+
+        output = self._output
+        in_group = dist.is_available() and dist.is_initialized()
+        rank, size = (dist.get_rank(), dist.get_world_size()) if in_group else (output.task, output.tasks)
+        for file in output.earlier():
+            owner = output.rank_of(file) or 0
+            if owner % size != rank:  # each file is one rank's business, even if there are fewer ranks now
+                continue
+            with suppress(TraceFileError):
+                for place in output.retire([file] if load(file).incident else [], keep=True):
+                    terminal.say(f"moved an earlier run's incident to {place}.")
 
     def _save_windows(self) -> None:
-        if self._windows is not None:
-            record = self._windows.record()
-            if self._folder or record.world_size > 1:
-                if not self._output.is_file():
-                    self._output.mkdir(exist_ok=True)
-                    save_so_far(record, self._output / f"rank{record.rank}.precaudit")
-            else:
-                save_so_far(record, self._output)
+        if self._windows is not None and self._schedule is not None:
+            with terminal.contained("save the windows"):
+                record = self._windows.record()
+                if record.ops:
+                    self._publish(
+                        record, Progress.of(record, failed=False, repeating=bool(self._schedule.every))
+                    )
 
     def _stop_if_enough(self, at_model_call: bool) -> None:
         if at_model_call and self._is_done():
@@ -65,24 +100,19 @@ class LongRunFollower(Follower):
             return self._windows.is_over and not self._guarded
         return self._guard is not None and self.steps is not None and self._guard.step >= self.steps
 
-    def finish(self, error: BaseException | None) -> None:
-        windows, guard, self._over = self._windows, self._guard, True
+    def _stop(self, error: BaseException | None) -> TraceRecord | None:
+        windows, guard = self._windows, self._guard
         self._windows = self._guard = None
-        self._entered.close()
-        record: TraceRecord | None = guard.incidents[0].record if guard and guard.incidents else None
-        if windows is not None:
-            try:
-                record = windows.stop(error)
-            except PrecauditError as fault:
-                record, self.fault = windows.record(), fault
-        if record is not None:
-            self.keep(record)
+        if threading.current_thread() is self._thread:  # otherwise the process is about to die
+            self._entered.close()
+        if windows is None:
+            return guard.incidents[0].record if guard and guard.incidents else None
+        with ExitStack() as locks:
+            locks.enter_context(signals.taking(windows.lock))
+            if windows.session is not None and ending.is_abrupt(windows.session):
+                locks.enter_context(signals.taking(windows.session.builder.lock))
+            return windows.stop(error)
 
     def _forked(self) -> None:
         super()._forked()
         self._windows = self._guard = None
-
-
-def _show(parts: Any) -> None:
-    """Standard output is the script's."""
-    Console(file=sys.__stderr__, markup=False, emoji=False, highlight=False).print(Group(*parts))

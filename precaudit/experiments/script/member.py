@@ -3,20 +3,23 @@
 import os
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from precaudit.errors import PrecauditError
-from precaudit.experiments.script import launch
+from precaudit.experiments.script import signals
 from precaudit.experiments.script.roster import FOLDER, Entry, Roster
+from precaudit.records.destination import Progress
 from precaudit.records.reproducer import requests
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from precaudit.capture.reference.originals import Originals
     from precaudit.emulate.sync_batch_norm import StandIn
     from precaudit.experiments.script.follower import Follower
@@ -59,12 +62,25 @@ def seed_python() -> None:
 
 
 class Member:
-    def __init__(self, roster: Roster, installed: ExitStack, *, alone: bool) -> None:
-        """With `alone` it traces in any case, and otherwise only once it is in a process group."""
-        self.roster, self.plan, self.entry = roster, roster.plan(), Entry()
+    def __init__(
+        self,
+        roster: Roster,
+        installed: ExitStack,
+        *,
+        alone: bool,
+        when_tracing: Callable[[], object] | None = None,
+    ) -> None:
+        """With `alone` it traces in any case, and otherwise only once it is in a process group.
+
+        `when_tracing` is for a process beneath the command's own, and is called as its trace begins.
+        """
+        self.roster, self.plan, self.entry = roster, roster.plan, Entry()
         self.follower: Follower | None = None
         self.record: TraceRecord | None = None
-        self.when_tracing: Callable[[], object] = lambda: None
+        self._when_tracing = when_tracing
+        self._output = self.plan.output()
+        self._lock = threading.RLock()
+        """Held while the trace ends and is saved, which a fatal signal must neither cut short nor repeat."""
         self._installed, self._alone = installed, alone
         self._kept: Originals | None = None
         self._stand_in: StandIn | None = None
@@ -87,14 +103,16 @@ class Member:
             self._follow()
 
     def end(self, error: BaseException | None) -> None:
-        """End the trace, and say so."""
+        """End the trace, and say so. A process that is about to die may call this from any thread."""
         when = time.time_ns()  # before the trace is saved: these times tell which rank failed first
-        with launch.termination_ignored():
+        with signals.taking(self._lock):
             if self.follower is not None:
                 self.follower.finish(error)
             if self._listed and self.entry.ended is None:
                 self.entry.ended, self.entry.error = when, None if error is None else _described(error)
                 self._say()
+            if self.entry.staged and not self.entry.place and not self.roster.is_open:
+                self._publish_finally()
 
     def _say(self) -> None:
         self._listed = True
@@ -137,13 +155,12 @@ class Member:
         options |= requests.options(plan.keep_inputs, plan.keep_mb)
         follower: Callable[..., Follower] = Follower
         if plan.guarded or plan.schedule is not None:
-            output = Path(plan.output)
             follower = partial(
                 LongRunFollower,
                 schedule=plan.schedule,
                 guarded=plan.guarded,
-                output=output,
-                folder=plan.folder,
+                output=self._output,
+                publish=self._publish,
             )
         self.follower = follower(
             steps=plan.steps,
@@ -153,6 +170,7 @@ class Member:
             keep=self._keep,
             began=self._began,
             ends_script=plan.ends_script,
+            lock=self._lock,
         )
         self._stand_in_for_sync_batch_norm()
         self.follower.install(self._installed)
@@ -186,32 +204,58 @@ class Member:
         entry.traced = True
         os.environ[TRACING_ABOVE] = "1"
         self._say()
-        self.when_tracing()
+        if self._when_tracing is not None:
+            self._when_tracing()
 
-    def _keep(self, record: "TraceRecord") -> None:
-        from precaudit.records.file import save
-
+    def _keep(self, record: "TraceRecord", failed: bool) -> None:
         assert self.follower is not None
         entry, self.record = self.entry, self._annotated(record)
         entry.communicated = any(node.site.op.startswith("c10d.") for node in record.nodes.values())
         entry.fault = str(self.follower.fault) if self.follower.fault else None
         entry.kept_inputs = bool(record.kept)
         entry.enough = self.follower.enough
-        with launch.termination_ignored():
-            try:
-                if (record.ops or record.incident or self.plan.schedule) and self.roster.folder.exists():
-                    save(self.record, self.roster.trace_of(entry))
-                    if self._kept is not None:
-                        self._kept.save(self.roster.start_of(entry))
-                    entry.saved = True
-            except (PrecauditError, OSError) as error:
-                entry.unsaved = str(error)
-            if entry.enough:
-                entry.ended = time.time_ns()
-                self._say()
+        entry.progress = progress = Progress.of(record, failed=failed, repeating=bool(self.plan.every))
+        says_why_it_is_empty = progress is Progress.NOTHING and self.plan.schedule is not None
+        if record.ops or record.incident or says_why_it_is_empty:
+            entry.staged = self._stage(self.record)
+            if not entry.staged:
+                self._publish_finally()
+        if entry.enough:
+            entry.ended = time.time_ns()
+            self._say()
+
+    def _stage(self, record: "TraceRecord") -> bool:
+        """Leave the trace for the command, which knows only at its end which run is the main one."""
+        from precaudit.records.file import save
+
+        if not self.roster.is_open:
+            return False
+        try:
+            save(record, self.roster.trace_of(self.entry))
+            if self._kept is not None:
+                self._kept.save(self.roster.start_of(self.entry))
+        except (PrecauditError, OSError, RuntimeError):  # the last is torch's word for a full disk
+            return False
+        return True
+
+    def _publish(self, record: "TraceRecord", progress: Progress) -> "Path | None":
+        """Write to `OUT` without waiting for the command."""
+        file = self._output.file(self.entry.rank, self.entry.size)
+        is_helper = self._when_tracing is not None and self.entry.size == 1
+        if is_helper and not self.roster.is_open and file.exists():  # it must not replace the script's trace
+            file = file.with_name(f"{file.name}.process{self.entry.pid}")
+        return self._output.destination(file).save(self._annotated(record), progress)
+
+    def _publish_finally(self) -> None:
+        """The temporary folder is full or has gone, or the command has ended before this process."""
+        assert self.record is not None
+        try:
+            self.entry.place = str(self._publish(self.record, Progress(self.entry.progress)))
+        except (PrecauditError, OSError) as error:
+            self.entry.unsaved = str(error)
 
     def _annotated(self, record: "TraceRecord") -> "TraceRecord":
-        if self._stand_in is not None and self._stand_in.used:
+        if self._stand_in is not None and self._stand_in.used and "SyncBatchNorm" not in record.emulated:
             record = replace(record, emulated=(*record.emulated, "SyncBatchNorm"))
         if record.world_size > 1 and _drew_from_our_seed():
             record = replace(record, environment=record.environment | {SEEDED_BY_DIFF: "0, from diff"})
@@ -221,7 +265,7 @@ class Member:
 def _described(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"exit status {error.code}"
-    if isinstance(error, launch.Terminated):
-        return "SIGTERM"
+    if isinstance(error, signals.Terminated):
+        return str(error)
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

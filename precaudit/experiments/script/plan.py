@@ -1,10 +1,14 @@
 """How every process of one `precaudit run` traces."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from precaudit.experiments.script.output import Output
 from precaudit.records.reproducer.requests import DEFAULT_MB
 from precaudit.records.schedule import Schedule
+
+TIMEOUT = 120
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,9 @@ class Plan:
     """After `steps` the script ends too, and not only its trace."""
     mode: str | None = None
     from_launch: bool = False
-    timeout: float = 120
+    timeout: float = TIMEOUT
+    may_end_ranks: bool = False
+    """The user has asked for a short run, or given a timeout. Otherwise no process is signalled."""
     session: dict[str, Any] = field(default_factory=dict)
     """Further options of a `Session`."""
     keep_inputs: list[str] = field(default_factory=list)
@@ -30,9 +36,15 @@ class Plan:
     start: int | None = None
     every: int | None = None
     guarded: bool = False
-    output: str = ""
-    """Where windows and incidents go at once, so that they outlive a run that is killed."""
+    path: str = ""
+    """`OUT`. Windows and incidents go there at once, so that they outlive a run that is killed."""
     folder: bool = False
+    task: int = 0
+    tasks: int = 1
+    """How many commands like this one a launcher has started."""
+
+    def output(self) -> Output:
+        return Output(Path(self.path), self.folder, self.task, self.tasks)
 
     @property
     def schedule(self) -> Schedule | None:

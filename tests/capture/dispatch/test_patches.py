@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
@@ -20,15 +21,17 @@ from precaudit.experiments.script.roster import Roster
 @contextmanager
 def following():
     with ExitStack() as stack:
-        Follower(steps=1, mode="bf16", from_launch=False, options={}, keep=print).install(stack)
+        callbacks = {"keep": print, "began": print, "lock": threading.RLock()}
+        Follower(steps=1, mode="bf16", from_launch=False, options={}, ends_script=True, **callbacks).install(
+            stack
+        )
         yield
 
 
 @contextmanager
 def member():
     with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
-        roster = Roster(folder)
-        roster.write_plan(Plan())
+        roster = Roster.create(Plan(path=f"{folder}/out"), folder)
         Member(roster, stack, alone=True).watch()
         yield
 

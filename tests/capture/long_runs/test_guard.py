@@ -313,3 +313,54 @@ def test_a_huge_true_value_raises_no_warning_of_numpys(tmp_path):
     with precaudit.guard(model, folder=tmp_path) as guard:
         model(torch.full((2, 1), 600.0)).exp().mean().backward()
     assert guard.incidents[0].findings[0].kind == "overflow"
+
+
+class Holding(nn.Module):
+    def __init__(self, weight, use):
+        super().__init__()
+        self.weight, self.use = nn.Parameter(weight), use
+
+    def forward(self, factor):
+        return self.use(self.weight).sum() * factor
+
+
+UNUSUAL = {
+    "sparse gradient": (lambda w: w, lambda w: nn.functional.embedding(torch.tensor([1, 1]), w, sparse=True)),
+    "fp8": (lambda w: w.to(torch.float8_e4m3fn), lambda w: w.float()),
+    "complex": (lambda w: w * 1j, lambda w: w.conj().abs()),
+    "coo": (lambda w: w.to_sparse(), lambda w: torch.sparse.mm(w, torch.ones(4, 4))),
+    "csr": (lambda w: w.to_sparse_csr(), lambda w: torch.sparse.mm(w, torch.ones(4, 4))),
+    "jagged": (lambda w: torch.nested.nested_tensor([w, w[:2]], layout=torch.jagged), lambda w: w.values()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_every_tensor_that_torch_trains(kind):
+    make, use = UNUSUAL[kind]
+    model = Holding(make(torch.randn(4, 4)), use)
+    with precaudit.guard(model, folder=None, quiet=True) as guard:
+        model(1.0).backward()
+        model.zero_grad()
+        loss = model(1.0)
+        loss.backward(torch.full_like(loss, torch.nan))
+    assert guard.checked == 2 and [incident.record.incident for incident in guard.incidents] == ["a gradient"]
+
+
+@pytest.mark.parametrize("defined_inside", [False, True])
+def test_a_subclass_of_the_scaler_that_calls_none_of_its_methods(defined_inside):
+    def define():
+        class Own(torch.amp.GradScaler):
+            def scale(self, outputs):
+                return outputs * self.get_scale()
+
+        return Own("cpu", init_scale=2.0**30)
+
+    model, scaler = net(), None if defined_inside else define()
+    with precaudit.guard(model, folder=None, quiet=True) as guard:
+        scaler = scaler or define()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.ones(24)).float().sum()
+        scaler.scale(loss).backward()
+    assert not model.up.weight.grad.isfinite().all() and guard.checked == 1 and not guard.incidents
+    assert not hasattr(type(scaler).scale, "__wrapped__")
