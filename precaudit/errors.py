@@ -49,3 +49,15 @@ class RankError(PrecauditError, RuntimeError):
     >>> issubclass(precaudit.RankError, RuntimeError)
     True
     """
+
+
+class Unsupported(Exception):
+    """Something cannot be checked. It never reaches the user: the message is listed as the reason."""
+
+
+def describe(error: BaseException, own: type[Exception] = Unsupported) -> str:
+    """What a trace or a report may say of an exception: its type, since its text may quote data or a key.
+
+    Only the text of an `own` exception is given, which precaudit has written for that purpose.
+    """
+    return str(error) if isinstance(error, own) else type(error).__name__

@@ -114,5 +114,9 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 as_array: Callable[[Tensor], Any] = torch._C.TensorBase.numpy
 """`Tensor.numpy`, past any patch of that."""

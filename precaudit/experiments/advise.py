@@ -14,7 +14,7 @@ from precaudit.emulate.fp32_regions import in_fp32
 from precaudit.emulate.modes import Mode, get_mode
 from precaudit.emulate.precision import autocast, phrase_for, precision
 from precaudit.emulate.tensor_cores import get_gpu
-from precaudit.errors import UsageError
+from precaudit.errors import UsageError, describe
 from precaudit.experiments.draws import DrawsInFp32
 from precaudit.experiments.errors import relative
 from precaudit.experiments.progress import progress
@@ -135,8 +135,7 @@ class _Runs:
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the same code has run in fp32, so the mixture of formats is to blame
-            first_line = str(error).strip().partition("\n")[0]
-            self.failures[names] = f"{type(error).__name__}: {first_line}"
+            self.failures[names] = describe(error)
             return math.inf
         return max(
             relative(distance(found.get(name, {}), true), self._sizes[name])

@@ -46,7 +46,7 @@ class Job:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self.loss_fn is not None),
-            left_alone(self.model),
+            left_alone(self.model, self.loss_fn),
         ):
             yield fresh_copy(self.batch)
 

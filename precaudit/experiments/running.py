@@ -1,12 +1,11 @@
 """Running the user's model on a batch, again and again from the same start."""
 
 import copy
-import random
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from precaudit import _torch
 from precaudit.capture.dispatch.unseen import Unseen
 from precaudit.capture.regions import graphs
 from precaudit.errors import UsageError
+from precaudit.rules.repeats.state import State
 
 LossFn = Callable[[Any, Any], Tensor]
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -77,26 +77,20 @@ def fresh_copy(batch: Any, device: torch.device | None = None) -> Any:
 
 
 @contextmanager
-def left_alone(model: nn.Module) -> Iterator[None]:
-    """Start with no gradients. On exit, put back parameters, buffers, gradients and the global RNGs.
+def left_alone(model: nn.Module, *code: Any) -> Iterator[None]:
+    """Start with no gradients. On exit, put back the global generators and all that the model can change.
 
-    Enter it outside any trace. Two such blocks in a row start from the same state.
+    `code` is what else the block calls, such as a loss. Enter it outside any trace. Two such blocks in a row
+    start from the same state.
     """
-    tensors = [*model.parameters(), *model.buffers()]
-    gpus = sorted({t.device.index for t in tensors if t.is_cuda})
-    if not gpus and torch.cuda.is_initialized():
-        gpus = [torch.cuda.current_device()]
     with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        _remember(model, undo)
+        _remember(model, [*code, *_torch.global_module_hooks()], undo)
         yield
 
 
 @contextmanager
 def called_modules_left_alone(known: nn.Module | None) -> Iterator[None]:
-    """Beyond `left_alone`: plain attributes, and the modules that a function or a loss turns out to call."""
+    """Beyond `left_alone`: the modules that a function or a loss turns out to call."""
     seen = set(known.modules()) if known is not None else set()
     with ExitStack() as undo:
 
@@ -104,10 +98,8 @@ def called_modules_left_alone(known: nn.Module | None) -> Iterator[None]:
             if module not in seen:
                 seen.update(module.modules())
                 with _torch.unobserved():
-                    _remember(module, undo)
-                    _remember_attributes(module.modules(), undo)
+                    _remember(module, [], undo)
 
-        _remember_attributes(seen, undo)
         hook = nn.modules.module.register_module_forward_pre_hook
         Unseen(lambda stack: stack.callback(hook(calling).remove)).install(undo)
         graphs.listeners.append(calling)
@@ -115,44 +107,18 @@ def called_modules_left_alone(known: nn.Module | None) -> Iterator[None]:
         yield
 
 
-def _remember(model: nn.Module, undo: ExitStack) -> None:
-    for module in model.modules():
-        if hasattr(module, "training"):  # `torch.jit.freeze` removes it
-            undo.callback(setattr, module, "training", module.training)
-        # A forward pass may rebind a buffer, as caches and moving averages do.
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            undo.callback(setattr, module, name, buffer)
-    for tensor in (*model.parameters(), *model.buffers()):
-        quantised = type(tensor).__name__ != "DTensor" and hasattr(tensor, "__tensor_flatten__")
-        for part in [part for _, part in _torch.plain_parts(tensor)] if quantised else [tensor]:
-            undo.callback(_put_back, part, part.detach().clone())
+def _remember(model: nn.Module, code: list[Any], undo: ExitStack) -> None:
+    tensors = [*model.parameters(), *model.buffers()]
+    parts = [part for tensor in tensors for _, part in _torch.plain_parts(tensor)]
+    grads = {id(parameter.grad) for parameter in model.parameters()}  # which are only set aside
+    state = State([model, *tensors, *parts, *code], spared=grads)
+    # The user has asked for these runs, so each of them may write to a log.
+    if used_up := [value for value in state.one_way if not isinstance(value, io.IOBase)]:
+        raise UsageError(
+            f"the model or its loss uses a {type(used_up[0]).__name__}, whose state cannot be put back, so "
+            "the runs would not start alike; keep that state in a list or a number"
+        )
+    undo.callback(state.restore)
     for parameter in model.parameters():
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
-
-
-def _remember_attributes(modules: Iterable[nn.Module], undo: ExitStack) -> None:
-    """Counters, caches and generators of the module's own. Other objects are not looked into."""
-    for module in modules:
-        attributes = vars(module)
-        undo.callback(_reset, attributes, dict(attributes))
-        for value in attributes.values():
-            if isinstance(value, Tensor) and _torch.has_memory(value):
-                undo.callback(_put_back, value, value.detach().clone())
-            elif isinstance(value, torch.Generator):
-                undo.callback(value.set_state, value.get_state())
-            elif type(value) is list:
-                undo.callback(value.__setitem__, slice(None), list(value))
-
-
-def _reset(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(saved)
-
-
-def _put_back(tensor: Tensor, saved: Tensor) -> None:
-    # Through `.data`, so that a graph which the user built earlier can still run backward.
-    if tensor.shape != saved.shape or tensor.layout != torch.strided:
-        tensor.data = saved
-    elif not torch.equal(tensor, saved):
-        tensor.data.copy_(saved)

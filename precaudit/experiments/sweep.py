@@ -15,7 +15,7 @@ from precaudit.emulate.modes import MODES, Mode, get_modes
 from precaudit.emulate.overrides import no_attention_fast_path
 from precaudit.emulate.precision import autocast, precision
 from precaudit.emulate.tensor_cores import get_gpu
-from precaudit.errors import UsageError
+from precaudit.errors import UsageError, describe
 from precaudit.experiments.draws import DrawsInFp32
 from precaudit.experiments.errors import error_stats, relative, relative_error
 from precaudit.experiments.module_errors import (
@@ -113,7 +113,11 @@ class _Run:
         self.relu_flipped = False
 
     def execute(self, model: nn.Module, batch: Any, loss_fn: LossFn | None, gpu: str | None) -> None:
-        with torch.inference_mode(False), torch.set_grad_enabled(loss_fn is not None), left_alone(model):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(loss_fn is not None),
+            left_alone(model, loss_fn),
+        ):
             batch = fresh_copy(batch)
             with precision(self.mode.name, gpu), trace(model, quiet=True) as run, DrawsInFp32():
                 self.trace, watch = run, OutputWatch(model, run.shadow)
@@ -139,8 +143,7 @@ class _Run:
             self.shadow.gradients = {name: run.shadow(grad) for name, grad in self.real.gradients.items()}
 
     def failed_row(self, error: Exception) -> Row:
-        message = str(error).strip().partition("\n")[0]
-        failure = f"raised {type(error).__name__}: {message}{self._first_nonfinite()}"
+        failure = f"raised {describe(error)}{self._first_nonfinite()}"
         return Row(mode=self.mode.name, trace=self.trace, failure=failure)
 
     def row(self, model: nn.Module, reference: _Results) -> Row:

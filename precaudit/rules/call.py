@@ -1,13 +1,17 @@
 """One call of an op, with its arguments by name."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.rules.repeats.state import State
+
+BEFORE = "<state of the kernel>"
+"""An extra argument of another library's op: the `State` from before the real call."""
 
 
 class Signature:
@@ -113,16 +117,28 @@ class Call:
             self._tensors = found
         return self._tensors
 
+    def with_state(self) -> "Call":
+        """The call with the present state of its kernel, from which every later `run` starts."""
+        return self.replace(**{BEFORE: State([self.op.func, *self.others()])})
+
+    def others(self) -> list[Any]:
+        """The arguments that are no tensors."""
+        return [self.args.get(name) for name in self.op.names if name not in self.op.tensors]
+
     def run(self) -> Any:
-        return self.op.func(**self.args)
+        return self._run(self.op.func) if BEFORE in self.args else self.op.func(**self.args)
 
     def run_kernel(self) -> Any:
         """Call the op's kernel itself, so that a dispatch mode sees the ops inside it and not this one."""
         device = next((t.device.type.upper() for t in self.tensors() if not t.is_cpu), "CPU")
         for key in (device, "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
             if _torch.has_kernel(self.op.func, key):
-                return _torch.call_kernel(self.op.func, key, (), self.args)
+                return self._run(lambda **args: _torch.call_kernel(self.op.func, key, (), args))  # noqa: B023
         return self.run()
+
+    def _run(self, function: Callable[..., Any]) -> Any:
+        work = partial(function, **{name: self.args[name] for name in self.op.names if name in self.args})
+        return self.args[BEFORE].repeat(work) if BEFORE in self.args else work()
 
 
 def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:

@@ -7,13 +7,18 @@ from torch import Tensor
 
 from precaudit import _torch
 from precaudit.rules import domains
-from precaudit.rules.call import Call, is_inexact, tensors_in, wide_dtype
+from precaudit.rules.call import BEFORE, Call, is_inexact, tensors_in, wide_dtype
+from precaudit.rules.random import DRAWS_INSIDE
 from precaudit.rules.registry import Rule, Unsupported, protected
 
 aten = torch.ops.aten
 
 _ROUNDS = "it rounds to {} even on fp64 arguments; give it a rule with register_rule"
 _IGNORES_DIGITS = "its result ignores the last digits of fp64 arguments; give it a rule with register_rule"
+_KEEPS_NUMBERS = (
+    "it keeps numbers from one call to the next, which have no shadow, so it was not repeated; "
+    "pass them as tensors"
+)
 _FILLED_ELSEWHERE = (aten.lift_fresh, aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
 _NUDGE = 2.0**-44
 """Shows in an fp64 result, and changes the fp32 value of one input in a million."""
@@ -45,6 +50,10 @@ class _Casts(_torch.QuickMode):
 
 def _reference(call: Call) -> Any:
     """Many kernels cast to fp32 whatever they are given. As anywhere in a shadow, the cast is skipped."""
+    if call[BEFORE].has_drawn():
+        raise Unsupported(DRAWS_INSIDE)
+    if call[BEFORE].has_lost_numbers():
+        raise Unsupported(_KEEPS_NUMBERS)
     trial = call.map(Tensor.clone)
     with _torch.only_mode(casts := _Casts(widen=False)):
         plain = trial.run_kernel()
@@ -96,4 +105,4 @@ def _is_near(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and bool((x - y).norm() <= x.norm() / 2)
 
 
-REPLAY_FOREIGN = Rule(_reference)
+REPLAY_FOREIGN = Rule(_reference, resolve=Call.with_state)

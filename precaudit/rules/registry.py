@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.errors import Unsupported as Unsupported
 from precaudit.errors import UsageError
 from precaudit.rules import custom_kernels, domains
 from precaudit.rules.call import Call, Signature
+from precaudit.rules.repeats.state import State
 from precaudit.rules.sampling import Piece
 
 Results = Mapping[str, Tensor]
 
-
-class Unsupported(Exception):
-    """Raised by a rule that cannot handle a call. The message goes to `unaudited`."""
+_BEFORE_RULE = "<state of the rule>"
+"""Like `BEFORE`, for a user's reference and scale."""
 
 
 class Scale(NamedTuple):
@@ -164,7 +164,11 @@ def register_rule(
     def decorate(reference: Reference) -> Reference:
         if not callable(reference) or not (scale is None or callable(scale)):
             raise UsageError(f"the reference and the scale of {target} must be functions")
-        rule = Rule(reference=lambda call: _apply(reference, call), scale=scales if scale else None)
+
+        def resolve(call: Call) -> Call:
+            return call.with_state().replace(**{_BEFORE_RULE: State([reference, scale, *call.others()])})
+
+        rule = Rule(lambda call: _apply(reference, call), scale=scales if scale else None, resolve=resolve)
         register([str(target)], rule)
         return reference
 
@@ -181,12 +185,14 @@ def _register_kernel(kernel: Any, reference: Reference) -> Reference:
 def _apply(function: Callable[..., Any], call: Call) -> Any:
     keywords: Sequence[str] = call.op.names[len(call.op.positional) :]
     call = protected(call)
-    devices = {t.device for t in call.tensors() if t.is_cuda}
-    # A user's function must not move the run's generators.
-    with torch.random.fork_rng(devices), domains.confining(call):
-        return function(
-            *(call[name] for name in call.op.positional), **{name: call[name] for name in keywords}
-        )
+
+    def work() -> Any:
+        with domains.confining(call):
+            return function(
+                *(call[name] for name in call.op.positional), **{name: call[name] for name in keywords}
+            )
+
+    return call[_BEFORE_RULE].repeat(work)
 
 
 def protected(call: Call) -> Call:

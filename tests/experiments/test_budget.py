@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from collections import OrderedDict
 
 import pytest
@@ -125,9 +126,8 @@ def test_only_large_parts_are_opened():
 
 
 def test_a_run_that_does_not_repeat_is_said_to():
-    generator = torch.Generator().manual_seed(0)
     model = net()
-    model.act.register_forward_hook(lambda m, a, out: out + torch.randn(out.shape, generator=generator))
+    model.act.register_forward_hook(lambda m, a, out: out + random.SystemRandom().random())
     assert any("did not repeat" in caveat for caveat in precaudit.budget(model, data()[0]).caveats)
 
 

@@ -152,7 +152,7 @@ def test_a_mode_that_raises_is_a_row_but_fp32_raises(batch):
         return F.binary_cross_entropy(model(x).sigmoid(), torch.ones(24, 4))
 
     result = sweep(mlp(), batch[0], bce, modes=["bf16", "tf32"])
-    assert result["bf16"].error is None and "raised RuntimeError: binary_cross" in repr(result)
+    assert result["bf16"].error is None and "raised RuntimeError" in repr(result)
     assert result["tf32"].error.rel < 1e-2
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         sweep(mlp(), batch[0].T)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from common import data, net, traced_call, traced_fit
 from compare_kit import ROUNDING, Apply
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import precaudit
 from precaudit import compare
@@ -75,3 +76,18 @@ def test_inside_an_autograd_function(padding, verdicts):
     run = traced_fit(net(act=Apply(Softmax.apply)), data(8), steps=2)
     assert compare(traced_fit(net(act=Apply(plain)), data(8), steps=2), run).verdict in verdicts
     assert not run.unaudited
+
+
+@pytest.mark.parametrize("factor", [2.0, 3.0])
+def test_a_launch_that_writes_through_a_descriptor(factor):
+    @triton.jit
+    def scale(source, target, FACTOR: tl.constexpr):
+        target.store([0, 0], source.load([0, 0]) * FACTOR)
+
+    precaudit.register_rule(scale)(lambda source, target, **_: target.base.copy_(source.base * 2))
+    x = torch.linspace(1, 2, 256).view(16, 16)
+    with precaudit.trace(quiet=True) as run:
+        out = torch.empty_like(x)
+        scale[(1,)](*(TensorDescriptor.from_tensor(t, [16, 16]) for t in (x / 3, out)), FACTOR=factor)
+    assert torch.equal(out, x / 3 * factor) and not run.unaudited
+    assert [finding.site.op for finding in run.findings] == ["triton.scale"] * (factor != 2)

@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from precaudit import _torch
 from precaudit.capture.dispatch.sites import Place
 from precaudit.capture.long_runs.sentry import Failure
-from precaudit.capture.long_runs.tape import Entry, Generators, Slot, Tape
+from precaudit.capture.long_runs.tape import Entry, Slot, Tape
 from precaudit.capture.observe.models import is_wrapper, leaves, walk
 from precaudit.capture.session import Session
-from precaudit.errors import UsageError
+from precaudit.errors import Unsupported
 from precaudit.records.ops import Phase
 from precaudit.records.trace import TraceRecord
+from precaudit.records.values import Kind, Observation
+from precaudit.rules.repeats.reach import Reach
+from precaudit.rules.repeats.state import State
 
 _MACHINERY = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 """The attributes of every module, such as its hooks and its children."""
@@ -29,11 +33,9 @@ def replay(model: nn.Module, failure: Failure, options: dict[str, Any]) -> Trace
     session, error = Session(**options), None
     session.job.keep_alone()
     with ExitStack() as undo:
-        undo.callback(Generators().restore)
         undo.callback(torch.clear_autocast_cache)
         stand_ins = undo.enter_context(_standing_in(model, tape))
         undo.enter_context(_torch.saved_tensors_unhooked())
-        undo.enter_context(torch.random.fork_rng([d for d in tape.devices if d.type == "cuda"]))
         session.start(model)
         try:
             _Player(session, tape, stand_ins).play(failure)
@@ -41,7 +43,18 @@ def replay(model: nn.Module, failure: Failure, options: dict[str, Any]) -> Trace
             error = raised
         finally:
             record = session.stop(error)
-    return record
+    return replace(record, observations=[*map(_whole, filter(_is_no_boundary, record.observations))])
+
+
+def _is_no_boundary(seen: Observation) -> bool:
+    return seen.kind not in (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT)
+
+
+def _whole(seen: Observation) -> Observation:
+    """What tells of single rows and tokens serves only to line up two runs, and an incident has no other."""
+    by_row = "real_rows", "shadow_rows", "positions", "real_positions", "shadow_positions"
+    dropped: dict[str, Any] = dict.fromkeys(by_row)
+    return replace(seen, value=replace(seen.value, **dropped))
 
 
 def refusal(model: nn.Module) -> str | None:
@@ -56,12 +69,17 @@ def refusal(model: nn.Module) -> str | None:
 
 @contextmanager
 def _standing_in(model: nn.Module, tape: Tape) -> Iterator["_StandIns"]:
-    """Give each module on the tape copies of its state, which have neither gradients nor DDP's hooks."""
-    called = [value for entry in tape.entries for value in (entry.function, *entry.inputs)]
-    roots = [model, *(value for value in called if isinstance(value, nn.Module))]
+    """Give each module copies of its tensors, which have neither gradients nor DDP's hooks.
+
+    Whatever else the modules and their hooks can change is put back afterwards.
+    """
+    called = [value for entry in tape.entries for value in (entry.function, *entry.inputs) if callable(value)]
+    code = [model, *called, *_torch.global_module_hooks()]
+    with _torch.unobserved():
+        roots = [value for value in Reach(code).objects.values() if issubclass(type(value), nn.Module)]
     stand_ins = _StandIns(tape)
     with ExitStack() as undo:
-        for module in {id(module): module for root in roots for module in root.modules()}.values():
+        for module in roots:
             if is_wrapper(module):
                 continue
             state = vars(module)
@@ -69,6 +87,11 @@ def _standing_in(model: nn.Module, tape: Tape) -> Iterator["_StandIns"]:
             state.update(
                 {name: stand_ins.of(value) for name, value in state.items() if name not in _MACHINERY}
             )
+        # A TorchScript module keeps its own parameters, which get gradients.
+        parameters = [parameter for module in roots for parameter in module.parameters(recurse=False)]
+        before = State([*code, *parameters], spared=stand_ins.made)
+        before.check()
+        undo.callback(before.restore)
         yield stand_ins
 
 
@@ -77,8 +100,13 @@ class _StandIns:
         self._buffers = tape.buffers
         self._copies: dict[int, tuple[Any, Any]] = {}
 
+    @property
+    def made(self) -> set[int]:
+        """The `id` of each copy."""
+        return {id(copied) for value, copied in self._copies.values() if copied is not value}
+
     def of(self, value: Any, *, deeply: bool = False) -> Any:
-        """A copy of a tensor, a generator or a plain container; `deeply`, of any other object too."""
+        """A copy of a tensor or a plain container; `deeply`, of any other object too."""
         if id(value) not in self._copies:
             with _torch.with_modes([]), torch.no_grad():
                 self._copies[id(value)] = value, self._copy(value, deeply)
@@ -93,8 +121,6 @@ class _StandIns:
                 if is_parameter
                 else data.requires_grad_(value.requires_grad)
             )
-        if isinstance(value, torch.Generator):
-            return value.clone_state()
         if type(value) in (dict, OrderedDict):
             return type(value)((name, self.of(item)) for name, item in value.items())
         if type(value) in (list, set, tuple):
@@ -115,7 +141,7 @@ class _Player:
 
     def play(self, failure: Failure) -> None:
         if not any(isinstance(entry.function, nn.Module) for entry in self.tape.entries):
-            raise UsageError("no call of the model with gradients on was seen since the last backward pass")
+            raise Unsupported("no call of the model with gradients on was seen since the last backward pass")
         for entry in self.tape.entries:
             self._run(entry)
         ends = [(self._value(root), self._value(gradient)) for root, gradient in failure.roots]
@@ -133,8 +159,6 @@ class _Player:
     def _run(self, entry: Entry) -> None:
         args, kwargs = _torch.tree_unflatten(list(map(self._value, entry.inputs)), entry.layout)
         locator = self.session.observer.locator
-        if entry.generators is not None:
-            entry.generators.restore()
         if entry.line is not None:
             locator.thread.inherited = locator.within(Place("", "", 0, Phase.FORWARD), [entry.line], "")
         try:

@@ -1,13 +1,11 @@
 """Noting what it takes to repeat one forward pass: the model's calls, and the few ops that make the loss."""
 
-import random
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -16,6 +14,7 @@ from precaudit import _torch
 from precaudit.capture.dispatch.sites import user_frame
 from precaudit.capture.observe.models import leaves
 from precaudit.capture.regions.ambient import Ambient
+from precaudit.rules.repeats.state import State
 
 _LONGEST = 10_000
 """Entries. A loop that never calls backward must not fill the memory."""
@@ -33,17 +32,6 @@ class Slot(NamedTuple):
     number: int
 
 
-class Generators:
-    """Layer drop and augmentations draw from Python's and NumPy's."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-
-
 @dataclass
 class Entry:
     function: Callable[..., Any]
@@ -51,7 +39,6 @@ class Entry:
     inputs: list[Any]
     layout: Any
     ambient: Ambient
-    generators: Generators | None
     line: Line
     outputs: list[int]
 
@@ -101,14 +88,14 @@ class Tape(TorchFunctionMode):
         is_module = isinstance(function, nn.Module)
         if len(self.entries) >= _LONGEST or not (is_module or any(map(self._matters, inputs))):
             return run()
-        inputs, ambient = list(map(self.slot, inputs)), Ambient(self.devices)
-        generators = Generators() if is_module else None
+        # Layer drop and augmentations draw from Python's and NumPy's generators.
+        inputs, ambient = list(map(self.slot, inputs)), Ambient(self.devices, State(only_torch=not is_module))
         returned = run()
         frame = None if is_module else user_frame(sys._getframe(1))
         line = None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
         outputs = [self._note(tensor, is_module, line) for _, tensor in leaves(returned)]
         if outputs or function is Tensor.__setitem__:
-            self.entries.append(Entry(function, inputs, layout, ambient, generators, line, outputs))
+            self.entries.append(Entry(function, inputs, layout, ambient, line, outputs))
         return returned
 
     def behind(self, slots: set[int]) -> list[Entry]:

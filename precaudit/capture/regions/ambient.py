@@ -6,37 +6,33 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from precaudit import _torch
+from precaudit.rules.repeats.state import State
 
 
 class Ambient:
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.gpus = sorted({device.index for device in devices if device.type == "cuda"})
-        self.grad = torch.is_grad_enabled()
-        kinds = ("cpu", "cuda") if self.gpus else ("cpu",)
-        self.autocast = [(k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds]
-        self.generators = self._generators()
+    def __init__(self, devices: Iterable[torch.device], state: State) -> None:
+        self.state = state
+        self.kinds = ("cpu", "cuda") if any(device.type == "cuda" for device in devices) else ("cpu",)
+        self.grad, self.autocast = torch.is_grad_enabled(), self._autocast()
 
-    def _generators(self) -> list[torch.Tensor]:
-        with _torch.unobserved():
-            return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
-
-    def _set(self) -> None:
-        torch.set_grad_enabled(self.grad)
-        for kind, enabled, dtype in self.autocast:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
-        with _torch.unobserved():
-            torch.set_rng_state(self.generators[0])
-            for index, state in zip(self.gpus, self.generators[1:], strict=True):
-                torch.cuda.set_rng_state(state, index)
+    def _autocast(self) -> list[tuple[str, bool, torch.dtype]]:
+        return [(k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in self.kinds]
 
     @contextmanager
     def restored(self, *, caching: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(Ambient(torch.device("cuda", index) for index in self.gpus)._set)
+            stack.enter_context(self.state.revisited())
+            stack.callback(_set_modes, torch.is_grad_enabled(), self._autocast())
             # The cache would keep the casts of the copies alive until the user's block ends.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(caching)
             stack.enter_context(_torch.saved_tensors_unhooked())
-            self._set()
+            _set_modes(self.grad, self.autocast)
             yield
+
+
+def _set_modes(grad: bool, autocast: list[tuple[str, bool, torch.dtype]]) -> None:
+    torch.set_grad_enabled(grad)
+    for kind, enabled, dtype in autocast:
+        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_dtype(kind, dtype)

@@ -136,7 +136,11 @@ class Backward:
                 with _torch.unobserved():
                     reals[key(GRADIENT, position)] = torch.zeros_like(leaves[position])
         first = self.tracer.builder.next_node
-        with _torch.saved_tensors_unhooked(), self.tracer.replaying():
+        with (
+            trial.in_backward(_torch.active_modes()),
+            _torch.saved_tensors_unhooked(),
+            self.tracer.replaying(),
+        ):
             twins = gradients(ends, cotangents, leaves, keep=_torch.keeps_graph())
         results.take(reals, twins, first, trial, cotangents)
 

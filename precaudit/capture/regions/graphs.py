@@ -31,7 +31,7 @@ class Graph(Reference):
 
     def __init__(self, tracer: "Tracer", module: GraphModule) -> None:
         module = _with_state_as_inputs(module)
-        super().__init__(COMPILED_GRAPH, module)
+        super().__init__(COMPILED_GRAPH, module, _code_in(module))
         self.tracer, self.module = tracer, module
         self.places: dict[Node, Place] = {}
         self.ops: dict[Node, str] = {}
@@ -143,6 +143,12 @@ def _nodes(module: GraphModule) -> Iterator[Node]:
     for part in module.modules():
         if isinstance(part, GraphModule):
             yield from (node for node in part.graph.nodes if node.op.startswith("call_"))
+
+
+def _code_in(module: GraphModule) -> list[Any]:
+    """The functions and ops that a graph calls, and the modules that it calls whole."""
+    functions = {id(node.target): node.target for node in _nodes(module) if node.op == "call_function"}
+    return [*functions.values(), *(part for part in module.modules() if not isinstance(part, GraphModule))]
 
 
 def _callers() -> Iterator[FrameType]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from precaudit import _torch
 from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.regions import wrappers
 from precaudit.capture.regions.reference import Reference
 from precaudit.capture.regions.region import Region
 from precaudit.rules import custom_kernels
@@ -91,9 +92,12 @@ class CustomKernels:
         if not self._is_traced() or (tracer.locator.thread.replaying and kernel in self._running):
             return run(*args, **kwargs)
         inputs, layout = _torch.tree_flatten((args, kwargs))
+        with tracer.observer.observing(custom_kernels.name_of(kernel)):
+            inputs = wrappers.unwrapped(inputs)
         if (kernel, layout) not in self._references:
             function = partial(_call_reference, kernel, layout)
-            self._references[kernel, layout] = Reference(custom_kernels.name_of(kernel), function)
+            code = [custom_kernels.references[kernel]]
+            self._references[kernel, layout] = Reference(custom_kernels.name_of(kernel), function, code)
         self._running.add(kernel)
         try:
             return Region(tracer, self._references[kernel, layout], inputs).run(partial(run, *args, **kwargs))
@@ -102,6 +106,6 @@ class CustomKernels:
 
 
 def _call_reference(kernel: Any, layout: Any, *inputs: Any) -> Any:
-    args, kwargs = _torch.tree_unflatten(list(inputs), layout)
+    args, kwargs = _torch.tree_unflatten(wrappers.wrapped(inputs, layout.num_leaves), layout)
     returned = custom_kernels.references[kernel](*args, **kwargs)
     return None if custom_kernels.is_triton(kernel) else returned  # a Triton kernel only writes

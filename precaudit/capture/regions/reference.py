@@ -11,6 +11,7 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.dispatch.sites import Place
 from precaudit.capture.regions.ambient import Ambient
+from precaudit.capture.regions.barrier import Barrier
 from precaudit.capture.regions.copies import Copies
 from precaudit.capture.regions.draws import Drawn, InductorDraws
 from precaudit.records.ops import Site
@@ -35,8 +36,9 @@ class Reference:
 
     compiled = False
 
-    def __init__(self, op: str, function: Callable[..., Any]) -> None:
-        self.op, self.function = op, function
+    def __init__(self, op: str, function: Callable[..., Any], code: Sequence[Any] = ()) -> None:
+        """`code` is what it runs of the user's: functions, modules and ops, which may keep state."""
+        self.op, self.function, self.code = op, function, code
         self.written: set[int] | None = None
         """The positions of the inputs that it changes, if they are known to be the same in every call."""
         self.hides_model = False
@@ -74,8 +76,18 @@ class Trial:
     def surroundings(self, modes: list[_torch.TorchDispatchMode]) -> Iterator[None]:
         with self.ambient.restored():
             beneath = [InductorDraws(self.drawn)] if self.drawn and self.drawn.seeds else []
-            with _torch.with_modes([*beneath, *modes]):
+            with _torch.with_modes([*beneath, *modes, *self._barriers()]):
                 yield
+
+    @contextmanager
+    def in_backward(self, modes: list[_torch.TorchDispatchMode]) -> Iterator[None]:
+        """The reference's backward pass may run the user's code too."""
+        with self.ambient.state.now().revisited(), _torch.with_modes([*modes, *self._barriers()]):
+            yield
+
+    def _barriers(self) -> list[Barrier]:
+        storages = self.ambient.state.storages
+        return [Barrier(storages)] if storages else []
 
     def arguments(self, leaves: list[Any]) -> list[Any]:
         return [value.clone() if i in self.computed else value for i, value in enumerate(leaves)]
@@ -96,7 +108,7 @@ class Trial:
             outputs = self.run(inputs)
         if cotangents is None:
             return {**named(OUTPUT, outputs), **named(INPUT, inputs)}
-        with _torch.with_modes(modes if in_backward else []):
+        with self.in_backward(modes if in_backward else []):
             return gradients(differentiable(outputs, inputs), cotangents, leaves, keep=False)
 
 

@@ -21,6 +21,7 @@ from precaudit.capture.regions.results import Results
 from precaudit.capture.shadow.devices import capturing
 from precaudit.records.ops import IN_A_GRAPH, NO_FP64
 from precaudit.rules.registry import Unsupported
+from precaudit.rules.repeats.state import State
 
 if TYPE_CHECKING:
     from precaudit.capture.dispatch.mode import Tracer
@@ -50,7 +51,9 @@ class Region:
     def run(self, kernel: Callable[[], Any]) -> Any:
         """Nothing here but the kernel itself may stop the user's run."""
         with self._attempt():
-            ambient = Ambient(tensor.device for tensor in self.tensors)
+            others = [value for value in self.inputs if not isinstance(value, Tensor)]
+            state = State([*self.reference.code, *others])
+            ambient = Ambient((tensor.device for tensor in self.tensors), state)
             with self.builder.lock, _torch.unobserved():
                 trial, memories = self._copy(ambient)
         backward = Backward(self.tracer, self.results, self.inputs)
@@ -85,6 +88,7 @@ class Region:
         self.results.read(self.tensors)
         if self.failure is not None:
             raise Unsupported(self.failure)
+        ambient.state.check()
         if self.tracer.devices.lack_fp64(self.tensors):
             raise Unsupported(NO_FP64)
         copies, written = Copies(self.inputs), self.reference.written
