@@ -63,7 +63,7 @@ def accuracies(trace: TraceRecord) -> list[Accuracy]:
     latest: dict[tuple[str, Kind], list[Observation]] = defaultdict(list)
     for seen in trace.observations:
         value = seen.value
-        if seen.kind in RESULTS and value.shadow is not None and _is_float(value.dtype):
+        if seen.kind in RESULTS and value.shadow is not None and _is_float(value.dtype) and not value.sealed:
             group = latest[_LABELS.get(seen.kind, seen.name), seen.kind]
             if group and group[0].site.step != seen.site.step:
                 group.clear()

@@ -46,6 +46,8 @@ class Inputs:
         return max(map(self._size, self._nodes[op.node].inputs), default=0.0)
 
     def _size(self, key: int) -> float:
+        if key in self._given and self._given[key].sealed:
+            return self._given[key].size or 0.0
         if key in self._given and (sketch := self._given[key].real) is not None:
             return math.hypot(*np.nan_to_num(sketch))
         largest = self._nodes[key].largest if key in self._nodes else None

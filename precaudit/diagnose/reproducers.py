@@ -11,7 +11,7 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.records.reproducer import requests
 from precaudit.records.reproducer.files import Reproducer
-from precaudit.records.reproducer.kept import Kept
+from precaudit.records.reproducer.kept import WITHHELD, Kept
 from precaudit.records.trace import TraceRecord
 
 _NO_OP = {
@@ -74,6 +74,8 @@ class Reproducers:
             if key in faults(self.trace) and not kept.faulty:  # the script would call the kernel right
                 return Reproducer(missing="its error is too near to rounding for a script to tell them apart")
             return Reproducer(kept, finite=finite and not kept.faulty)
+        if kept is not None and kept.refusal == WITHHELD:
+            return Reproducer(missing=WITHHELD + _tracing_again(run, None, requests.USUAL_MB))
         if kept is not None:
             return Reproducer(missing=kept.refusal + self._again(site, key, run, kept.ask, kept.needs_mb))
         node = None if key is None else self.trace.nodes.get(key)
@@ -94,20 +96,8 @@ class Reproducers:
 
     def _again(self, site: Site, key: int | None, run: str | None, ask: bool = True, budget: int = 0) -> str:
         """The sentence that says how to get the inputs, if there is a way."""
-        arguments, options = [], []
-        if ask:
-            wanted = str(requests.for_site(site, 0 if key is None else self._calls.get(key, 0)))
-            arguments.append(f"keep_inputs={wanted!r}")
-            options.append(f"--keep-inputs {shlex.quote(wanted)}")
-        if budget:
-            arguments.append(f"keep_mb={budget}")
-            options.append(f"--keep-mb {budget}")
-        if not arguments:
-            return ""
-        said = (
-            f". Trace {f'run {run}' if run else 'it'} again with {', '.join(arguments)} (in trace or "
-            f"check_models), or with {' '.join(options)} (in precaudit run or diff)"
-        )
+        wanted = str(requests.for_site(site, 0 if key is None else self._calls.get(key, 0))) if ask else None
+        said = _tracing_again(run, wanted, budget)
         if ask and self.trace.steps[site.step].summarised:
             said += "; if the op runs there more than once, raise detailed_steps too"
         return said
@@ -122,3 +112,19 @@ class Reproducers:
                 calls[key] = seen[node.site, node.output]
                 seen[node.site, node.output] += 1
         return calls
+
+
+def _tracing_again(run: str | None, wanted: str | None, budget: int = 0) -> str:
+    arguments, options = [], []
+    if wanted:
+        arguments.append(f"keep_inputs={wanted!r}")
+        options.append(f"--keep-inputs {shlex.quote(wanted)}")
+    if budget:
+        arguments.append(f"keep_mb={budget}")
+        options.append(f"--keep-mb {budget}")
+    if not arguments:
+        return ""
+    return (
+        f". Trace {f'run {run}' if run else 'it'} again with {', '.join(arguments)} (in trace or "
+        f"check_models), or with {' '.join(options)} (in precaudit run or diff)"
+    )

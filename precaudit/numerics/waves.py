@@ -51,6 +51,11 @@ def as_reals(waves: np.ndarray) -> np.ndarray:
     return np.concatenate([waves.real, waves.imag], -1)
 
 
+def first_only(stored: np.ndarray) -> np.ndarray:
+    """Stored waves of which the first stands for all. That still places a tensor, and tells less of it."""
+    return np.where(np.arange(2 * COUNT) % COUNT == 0, stored, 0.0)
+
+
 def from_products(products: np.ndarray) -> np.ndarray:
     """The stored waves, from `rows.T @ x @ columns` with tables that hold cosines and then sines.
 

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from precaudit.numerics.digests import scramble
+
 _cache: dict[tuple[int, int, bool, torch.device], Tensor] = {}
 _arrays: dict[tuple[int, int, bool], np.ndarray] = {}
 
@@ -31,7 +33,7 @@ def array(stream: int, n: int, columns: int, real: bool = True) -> np.ndarray:
     values = _arrays.get((stream, columns, real))
     if values is None or len(values) < n:
         counters = np.arange(_rounded_up(n), dtype=np.uint64)[:, None] * np.uint64(16)
-        bits = _scramble(counters + np.arange(columns, dtype=np.uint64) + np.uint64(stream << 56))
+        bits = scramble(counters + np.arange(columns, dtype=np.uint64) + np.uint64(stream << 56))
         if real:
             sign = 1.0 - 2.0 * (bits & np.uint64(1))
             values = sign * (0.5 + (bits >> np.uint64(11)) * 2.0**-53) * (12 / 13) ** 0.5
@@ -43,11 +45,3 @@ def array(stream: int, n: int, columns: int, real: bool = True) -> np.ndarray:
 
 def _rounded_up(n: int) -> int:
     return 1 << max(10, (n - 1).bit_length())
-
-
-def _scramble(z: np.ndarray) -> np.ndarray:
-    """SplitMix64."""
-    z = (z + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))

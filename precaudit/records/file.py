@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation, Value
 from precaudit.records.windows import traced_steps
 
-FORMAT, VERSION = "precaudit trace", 2
+FORMAT, VERSION = "precaudit trace", 3
 SUFFIX = ".precaudit"
 ARRAYS = "arrays.safetensors"
 LIMITS = {HEADER: 1 << 12, RECORDS: 1 << 29, ARRAYS: 1 << 30}
@@ -63,6 +63,7 @@ class _Values:
 
 
 def _members(trace: TraceRecord) -> dict[str, bytes]:
+    trace = replace(trace, kept=[kept.to_save() for kept in trace.kept])
     values = _Values()
     body = {name: [values.observation(seen) for seen in getattr(trace, name)] for name in OBSERVATION_LISTS}
     body["steps"] = plain(traced_steps(trace))

@@ -14,7 +14,7 @@ import safetensors.numpy
 from pydantic import FailFast, Field, TypeAdapter, ValidationError
 
 from precaudit.errors import TraceFileError
-from precaudit.numerics import waves
+from precaudit.numerics import digests, waves
 from precaudit.numerics.formats import FORMATS, find_format
 from precaudit.records import file, migration
 from precaudit.records.graph import Node, Role
@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> TraceRecord:
             records, arrays = _member(archive, file.RECORDS), _member(archive, file.ARRAYS)
         trace = _assemble(_schema().validate_json(records), safetensors.numpy.load(arrays))
         _check(trace)
-        return migration.from_format_1(trace) if version == 1 else trace
+        return migration.up_to_date(trace, version)
     except _Invalid as error:
         reason = str(error)
     except ValidationError as error:
@@ -199,6 +199,8 @@ def _is_well_formed(seen: Observation) -> bool:
     if any(not 0 <= size < 1 << 48 for size in value.shape) or len(value.shape) > 64:
         return False
     length = min(WHOLE, value.numel * (2 if "complex" in value.dtype else 1))
+    if value.sealed:
+        length = digests.COUNT
     if any(flat is not None and flat.shape != (length,) for flat in (value.real, value.shadow)):
         return False
     if any(w is not None and w.shape != (2 * waves.COUNT,) for w in (value.real_waves, value.shadow_waves)):

@@ -1,15 +1,45 @@
-"""Bringing a trace of format 1 up to date, from what its nodes and records show."""
+"""Bringing a trace of an older format up to date."""
 
+import re
 from dataclasses import replace
 
 from precaudit.numerics.formats import find_format, get_format
 from precaudit.records.graph import HostRead, Node, Role, Taint
 from precaudit.records.ops import OpRecord, with_narrow_part
+from precaudit.records.sealing import sealed
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation
 
+_QUOTED = re.compile(r"\b(\w*(?:Error|Exception|Interrupt|Exit|Iteration))(?:: |\().*", re.DOTALL)
+"""An exception's type and text, which came last in a reason."""
 
-def from_format_1(trace: TraceRecord) -> TraceRecord:
+
+def up_to_date(trace: TraceRecord, version: int) -> TraceRecord:
+    for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+        trace = migrate(trace)
+    return trace
+
+
+def _from_format_2(trace: TraceRecord) -> TraceRecord:
+    """It holds the user's data and the texts of exceptions, which no report of it may repeat."""
+    observations, nodes = sealed(trace.observations, trace.nodes, trace.steps)
+    return replace(
+        trace,
+        observations=observations,
+        nodes=nodes,
+        error=trace.error and trace.error.partition(": ")[0],
+        unaudited=[replace(gap, reason=_without_quote(gap.reason)) for gap in trace.unaudited],
+        kept=[replace(kept, refusal=_without_quote(kept.refusal)) for kept in trace.kept],
+    )
+
+
+def _without_quote(reason: str) -> str:
+    cut = _QUOTED.sub(r"\1", reason)
+    return cut + ")" * (cut.count("(") - cut.count(")"))
+
+
+def _from_format_1(trace: TraceRecord) -> TraceRecord:
+    """What it lacks is derived from its nodes and records."""
     ops = {op.node: op for op in trace.ops}
     nodes: dict[int, Node] = {}
     for key, node in trace.nodes.items():

@@ -13,7 +13,7 @@ from precaudit.records.plain import Record
 Array = NDArray[np.float64]
 
 WHOLE = 256
-"""Values with at most this many elements are kept whole; it is also the length of a sketch."""
+"""Values with at most this many elements are kept whole, unless sealed. A sketch is as long."""
 
 
 class Kind(StrEnum):
@@ -65,8 +65,8 @@ class Value(Record):
     length: float | None = None
     """The shadow's L2 norm, at a boundary or beside waves. Its squares add up however a tensor is cut."""
     positions: Array | None = None
-    """By row and position: token ids or a mask, or else a projection of the shadow. A boundary may have only
-    its last position."""
+    """By row and position: a mask, digests of tokens, or at a boundary a projection of the shadow. A
+    boundary may have only its last position."""
     real_positions: Array | None = None
     """Of a model's output: a short sketch of each position, row after row."""
     shadow_positions: Array | None = None
@@ -80,6 +80,18 @@ class Value(Record):
     """Beside waves, the shadow's L1 norm. It tells apart what a normalisation has given one `length`."""
     mesh: int = 0
     """Of a sharded value: the lowest rank among those whose parts add up to one whole."""
+    sealed: bool = False
+    """It is the user's data. Its rows are then digests, and so are `real` and `shadow` if it `is_small`.
+    Otherwise those are four linear combinations. See `sealing.py`."""
+    size: float | None = None
+    """Of sealed floats: a rough upper bound of the real L2 norm."""
+    outline: tuple[float, ...] = ()
+    """Of small sealed floats: a few combinations of the shadow, which say how far apart two are."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether all its elements fit where a larger value has its sketch."""
+        return self.numel * (2 if "complex" in self.dtype else 1) <= WHOLE
 
     @property
     def numel(self) -> int:

@@ -232,6 +232,8 @@ def _worst_index(gap: ValueGap, sides: Iterable[list[TraceRecord]]) -> str:
         or y.shadow is None
         or x.shape != y.shape
         or x.numel > WHOLE
+        or x.sealed
+        or y.sealed
         or "complex" in x.dtype + y.dtype
     ):
         return " (kept as a sketch, so without an index)"

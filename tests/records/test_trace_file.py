@@ -67,7 +67,7 @@ def test_everything_survives(tmp_path):
 def test_it_is_strict_json_and_safetensors(saved):
     found = members(saved)
     assert list(found) == ["header.json", "records.json", "arrays.safetensors"]
-    assert json.loads(found["header.json"]) == {"format": "precaudit trace", "version": 2}
+    assert json.loads(found["header.json"]) == {"format": "precaudit trace", "version": 3}
     assert json.loads(found["records.json"], parse_constant=pytest.fail)["steps"]
 
 
@@ -152,7 +152,7 @@ def test_foreign_files_are_refused_and_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"header.json": '{"format": "precaudit trace", "version": 3}'}, "version 3 is newer.*upgrade"),
+        ({"header.json": '{"format": "precaudit trace", "version": 4}'}, "version 4 is newer.*upgrade"),
         ({"header.json": "[]"}, "not a precaudit trace"),
         ({"header.json": " " * 5000}, "over the limit"),
         ({"records.json": None}, "no records.json"),
@@ -253,10 +253,11 @@ def test_reading_needs_no_torch(saved):
     )
 
 
-def test_a_file_of_format_2_opens_whole_and_compares():
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_file_of_a_later_format_opens_whole_and_compares(version):
     """Saved from `released_program(torch.bfloat16)`. It must never be regenerated."""
-    old = load(RELEASED / "format-2.precaudit")
-    stored = json.loads(members(RELEASED / "format-2.precaudit")["records.json"])
+    old = load(RELEASED / f"format-{version}.precaudit")
+    stored = json.loads(members(RELEASED / f"format-{version}.precaudit")["records.json"])
     assert holds(plain(old.ops), stored["ops"]) and holds(plain(old.record.nodes), stored["nodes"])
     assert (compare(old, released_program(None)).verdict, len(old.steps)) == ("reduced_precision", 2)
     assert compare(old, released_program(None, torch.nn.Hardtanh())).origin.module == "act"

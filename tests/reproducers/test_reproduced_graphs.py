@@ -45,7 +45,7 @@ def captured(fn, *args, **options):
 
 def write(tmp_path, graph, backend, cotangents=None, **options):
     """Through a saved trace, as the origin at the one op in it."""
-    with precaudit.trace(quiet=True) as run:
+    with precaudit.trace(quiet=True, keep_mb=64) as run:
         torch.ones(1)
         builder = active().builder
         keep_graph(builder, builder.next_node - 1, *graph, cotangents, backend, **options)

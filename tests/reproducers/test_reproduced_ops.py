@@ -40,7 +40,7 @@ def advised(owner, script):
 
 def test_it_needs_only_torch_and_the_kernel(script, tmp_path):
     x = torch.randn(40, 30)
-    traced_call(lambda: silu(x, "factor")).save(tmp_path / "b.precaudit")
+    traced_call(lambda: silu(x, "factor"), keep_mb=1).save(tmp_path / "b.precaudit")
     diff = compare(traced_call(lambda: F.silu(x)), tmp_path / "b.precaudit")
     assert diff.cause == "wrong_kernel" and "--reproducer" in str(diff)
     diff.write_reproducer(script)

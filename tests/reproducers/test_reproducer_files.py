@@ -25,7 +25,7 @@ X = Term("name", "x")
 @pytest.fixture
 def run():
     x = torch.linspace(-2, 2, 60)
-    return traced_call(lambda: silu(x, "factor"))
+    return traced_call(lambda: silu(x, "factor"), keep_mb=1)
 
 
 def test_it_replaces_only_an_unedited_reproducer(run, tmp_path):

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from precaudit.capture.distributed.meeting import Meetings
 from precaudit.capture.distributed.waiting import poll
-from precaudit.errors import RankError
+from precaudit.errors import RankError, describe
 
 _GLOO_TIMEOUT = timedelta(minutes=30)
 """Only a backstop: `Channel.result` gives up much sooner on a rank that is absent."""
@@ -164,7 +164,10 @@ class Channel:
             absent = self._absent()
         except RuntimeError:  # the store went with its host
             absent = None
-        return absent or f"the shadows could not be exchanged, probably because another rank died: {error}"
+        return (
+            absent
+            or f"the shadows could not be exchanged, probably because another rank died: {describe(error)}"
+        )
 
 
 _ADVICE = "every rank of a group must be inside precaudit.trace for the same collectives"

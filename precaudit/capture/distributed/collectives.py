@@ -15,11 +15,11 @@ from precaudit.capture.distributed.keys import Keys
 from precaudit.capture.distributed.pending import PendingCollective, Target
 from precaudit.capture.distributed.results import Received, Results
 from precaudit.capture.distributed.shipments import Shipment
-from precaudit.capture.record.builder import describe, why_unchecked
+from precaudit.capture.record.builder import why_unchecked
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance
-from precaudit.errors import RankError
+from precaudit.errors import RankError, describe
 from precaudit.records.graph import Role, Transfer
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, tensors_in
@@ -217,7 +217,7 @@ class Collectives:
         elif pending.batched:
             reason = "its result was used before its batch of collectives had ended"
         elif self.fault is not None and pending.shipment.needs_others:
-            reason = f"its shadow did not arrive ({describe(self.fault)})"
+            reason = f"its shadow did not arrive ({describe(self.fault, RankError)})"
         try:
             if patiently:
                 pending.wait()
@@ -266,4 +266,4 @@ def _is_awaited(pending: PendingCollective) -> bool:
 def _why_lost(error: Exception, what: str) -> str:
     if isinstance(error, (Unsupported, MemoryError, torch.OutOfMemoryError)):
         return why_unchecked(error)
-    return f"{what} ({describe(error)})"
+    return f"{what} ({describe(error, RankError)})"

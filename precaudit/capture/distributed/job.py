@@ -13,8 +13,7 @@ from precaudit.capture.dispatch.mode import Tracer
 from precaudit.capture.distributed import replicas
 from precaudit.capture.distributed.collectives import Collectives
 from precaudit.capture.distributed.peers import Peers
-from precaudit.capture.record.builder import describe
-from precaudit.errors import UsageError
+from precaudit.errors import RankError, UsageError, describe
 from precaudit.records.ops import Phase, Site, Unaudited
 from precaudit.records.trace import TraceRecord
 from precaudit.rules.call import Call
@@ -121,7 +120,7 @@ class Job:
             found = replicas.differing(trace, self.mode.observer.models, self._store, epoch, self.timeout)
             return replace(trace, replicas_differ=found)
         except (replicas.Unchecked, RuntimeError) as error:
-            why = str(error) if isinstance(error, replicas.Unchecked) else describe(error)
+            why = str(error) if isinstance(error, replicas.Unchecked) else describe(error, RankError)
             site = Site("replicas", "", "", 0, Phase.OPTIMIZER, len(trace.steps) - 1, trace.rank)
             gap = Unaudited(site, f"gradients and parameters were not compared across ranks: {why}")
             return replace(trace, unaudited=[*trace.unaudited, gap])

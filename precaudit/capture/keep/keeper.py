@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from precaudit.capture.keep.ops import OpProgram, Overwritten
 from precaudit.capture.keep.storages import Stored
+from precaudit.errors import describe
 from precaudit.records.ops import Inside, OpRecord, Site
 from precaudit.records.reproducer import script
 from precaudit.records.reproducer.kept import Kept, Program
-from precaudit.records.reproducer.requests import Request
+from precaudit.records.reproducer.requests import USUAL_MB, Request
 from precaudit.records.reproducer.source import Inexpressible
 from precaudit.records.soundness import Soundness, soundness
 
@@ -30,9 +31,11 @@ class Draft(Protocol):
 
 
 class Keeper:
-    def __init__(self, requests: Sequence[Request] = (), megabytes: float = 0) -> None:
-        self.requests, self.megabytes = requests, megabytes
-        self.watching = megabytes > 0 and not requests
+    def __init__(self, requests: Sequence[Request] = (), megabytes: float | None = None) -> None:
+        """Without `megabytes` it looks for no faults. With 0 it does, though the user has not asked."""
+        self.requests, self.megabytes = requests, megabytes or USUAL_MB
+        self._faults_asked = bool(megabytes)
+        self.watching = megabytes is not None and not requests
         """It looks for faults by itself. With requests it does not, so that those have the whole budget."""
         self.kept: list[Kept] = []
         self.waiting: dict[int, Callable[[], Draft]] = {}
@@ -66,17 +69,25 @@ class Keeper:
         # Healthy runs have doubtful kernels too, and those must leave room for a fault that comes later.
         share = 1 if judged is Soundness.FAULTY else 0.5
         if self._unasked < MOST_UNASKED * share:
-            self._unasked += self.keep(site, nodes, draft, share)
+            self._unasked += self.keep(site, nodes, draft, share, asked=self._faults_asked)
 
-    def keep(self, site: Site, nodes: tuple[int, ...], draft: Callable[[], Draft], share: float = 1) -> bool:
+    def keep(
+        self,
+        site: Site,
+        nodes: tuple[int, ...],
+        draft: Callable[[], Draft],
+        share: float = 1,
+        *,
+        asked: bool = True,
+    ) -> bool:
         """Keep a program if it fits that share of the budget, and otherwise the reason why not."""
         try:
             kept = self._built(site, nodes, draft(), share)
         except Inexpressible as error:
             kept = Kept(site, nodes, None, str(error), ask=isinstance(error, Overwritten))
         except Exception as error:  # nothing here may stop the user's run, or its audit
-            kept = Kept(site, nodes, None, f"its inputs could not be kept ({repr(error)[:200]})")
-        self.kept.append(kept)
+            kept = Kept(site, nodes, None, f"its inputs could not be kept ({describe(error)})")
+        self.kept.append(replace(kept, asked=asked))
         self._used += len(kept.data)
         return kept.program is not None
 

@@ -76,7 +76,8 @@ def target(function: Any) -> str:
             return f"{namespace}.{name}"
     if name in source.BUILTINS and getattr(builtins, name) is function:
         return name
-    raise Inexpressible(f"it calls {name or function!r}, which is not one of torch's functions on tensors")
+    called = name or type(function).__name__  # its `repr` may show what it holds
+    raise Inexpressible(f"it calls {called!r}, which is not one of torch's functions on tensors")
 
 
 _CONTEXTS = {

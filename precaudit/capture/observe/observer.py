@@ -14,9 +14,9 @@ from precaudit.capture.observe import frameworks
 from precaudit.capture.observe.models import Models
 from precaudit.capture.observe.partitions import Partitions
 from precaudit.capture.observe.summaries import Pending
-from precaudit.capture.record.builder import describe
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.errors import describe
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
 from precaudit.records.values import Kind, Observation

@@ -23,9 +23,11 @@ from precaudit.capture.measure.samples import Extremes, Sample
 from precaudit.capture.measure.tally import tally
 from precaudit.capture.measure.whole import JUMP
 from precaudit.capture.record.staging import Staging, keeping_subnormals
+from precaudit.errors import describe
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
 from precaudit.records.rounded import Rounded
+from precaudit.records.sealing import sealed
 from precaudit.records.soundness import Soundness, soundness
 from precaudit.records.trace import Step
 from precaudit.records.values import RESULTS, Kind, Observation
@@ -222,7 +224,7 @@ class TraceBuilder:
             self._flush()
 
     def _flush(self) -> None:
-        with suppress(RuntimeError):  # copies that have failed fail again below, and are listed
+        with suppress(RuntimeError, Unsupported):  # copies that have failed fail again below, and are listed
             self.before_flush()
         samples, nodes, late, unresolved = self._samples, self._new, self._late, self._unresolved
         self._samples, self._new, self._late, self._unresolved, self._waiting = [], {}, [], [], 0
@@ -303,14 +305,17 @@ class TraceBuilder:
         """The fields of a `TraceRecord` that the builder holds."""
         self.flush()
         worst = self._worst.values()
+        steps = [*self.steps, self.step.close()]
+        nodes = dict(sorted((self.nodes | {op.node: node for op, node in worst}).items()))
+        observations, nodes = sealed([*self._observations, *self._latest.values()], nodes, steps)
         return {
             "ops": sorted([*self._ops, *(op for op, _ in worst)], key=lambda op: op.node),
-            "nodes": dict(sorted((self.nodes | {op.node: node for op, node in worst}).items())),
-            "observations": [*self._observations, *self._latest.values()],
+            "nodes": nodes,
+            "observations": observations,
             "unaudited": list(self._unaudited.values()),
             "rounded": list(self._rounded.values()),
             "kept": list(self.keeper.kept),
-            "steps": [*self.steps, self.step.close()],
+            "steps": steps,
         }
 
 
@@ -358,8 +363,3 @@ def why_unchecked(error: Exception) -> str:
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
         return "there was no memory for its shadow; trace with own_only=True, which keeps none"
     return f"its fp64 reference failed ({describe(error)})"
-
-
-def describe(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

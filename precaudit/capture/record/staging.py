@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precaudit.errors import Unsupported, describe
 from precaudit.rules.sampling import is_dense
 
 SENT_WHOLE = 1 << 15
@@ -118,7 +119,7 @@ class Staging:
         for work in arrivals:
             self._attempt(work)
         if self._failure is not None:
-            raise RuntimeError(self._failure)
+            raise Unsupported(self._failure)
 
     def _room(self, device: torch.device, word: torch.dtype, count: int, vector: bool) -> _Buffer:
         """Vectors are packed by one `cat`, so they have buffers of their own, with nothing in between."""
@@ -143,7 +144,7 @@ class Staging:
         try:
             work()
         except Exception as error:
-            self._failure = self._failure or str(error) or type(error).__name__
+            self._failure = self._failure or describe(error)
 
 
 @contextmanager

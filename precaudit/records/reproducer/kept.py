@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from precaudit.records.ops import Site
 from precaudit.records.plain import OMITTED, Record
 
+WITHHELD = "a saved trace holds a kernel's inputs only if they were asked for"
+
 
 @dataclass(frozen=True, slots=True)
 class Term(Record):
@@ -124,7 +126,12 @@ class Kept(Record):
     """Asking for it with `keep_inputs` would help."""
     needs_mb: int = 0
     """If the budget was too small: one that is not."""
+    asked: bool = False
+    """The user asked for its inputs, so they may be saved with the trace."""
     data: bytes = field(default=b"", repr=False, metadata=OMITTED)
+
+    def to_save(self) -> "Kept":
+        return self if self.asked or self.program is None else Kept(self.site, self.nodes, None, WITHHELD)
 
     @property
     def faulty(self) -> bool:

@@ -7,8 +7,10 @@ from pathlib import PurePath
 from precaudit.errors import UsageError
 from precaudit.records.ops import Site
 
-DEFAULT_MB = 64
-"""Enough for an elementwise op on four million fp32 numbers, with its fp64 result and its bounds."""
+DEFAULT_MB = 0
+"""No budget is given. The inputs of faulty kernels then stay in memory, and are not saved with the trace."""
+USUAL_MB = 64
+"""The budget if none is given. Enough for an elementwise op on four million fp32 numbers, with its checks."""
 
 _FORM = re.compile(
     r"(?P<file>.*?):(?P<line>\d{1,9})"
@@ -68,8 +70,5 @@ def parse(wanted: object) -> tuple[Request, ...]:
 def options(keep_inputs: object, keep_mb: object) -> dict[str, object]:
     """A session's options, from the two arguments that users give."""
     if isinstance(keep_mb, bool) or not isinstance(keep_mb, (int, float)) or not 0 <= keep_mb < float("inf"):
-        raise UsageError(f"keep_mb must be a number of megabytes, or 0 to keep no inputs, not {keep_mb!r}")
-    requests = parse(keep_inputs)
-    if requests and not keep_mb:
-        raise UsageError("a budget of 0 MB leaves no room for the inputs that were asked for")
-    return {"requests": requests, "keep_mb": keep_mb}
+        raise UsageError(f"keep_mb must be a number of megabytes, not {keep_mb!r}")
+    return {"requests": parse(keep_inputs), "keep_mb": keep_mb}

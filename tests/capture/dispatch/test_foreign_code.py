@@ -46,7 +46,7 @@ def test_an_op_without_a_rule_is_replayed():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (only_fp32, "TypeError: fp32 only"),
+        (only_fp32, "(TypeError)"),
         (lambda x: x.float().sin(), "register_rule"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
     ],

@@ -12,9 +12,9 @@ from precaudit.diagnose.compare.match import gaps, names
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.match.start import paired_ranks
-from precaudit.records.values import Kind, Observation
+from precaudit.numerics import digests
+from precaudit.records.values import Kind, Observation, Value
 
-_SAME_ROW = 1e-11
 _MATCHING = (Relation.SAME, Relation.ROUNDED, Relation.NEAR)
 
 
@@ -231,38 +231,39 @@ def bag_of(parts: Sequence[Part]) -> tuple[int, int]:
 
 
 def row_keys(a: Sequence[Part], b: Sequence[Part]) -> tuple[np.ndarray, np.ndarray] | None:
-    """A sketch of each row over all arguments, or None if the two runs' rows differ in shape."""
+    """A number for each row, equal for rows that are so in all arguments. None if the rows' shapes differ."""
     arguments = [(x, y) for _, x, y in Match(list(a), list(b)).observations(Kind.INPUT)]
     data = [(x, y) for x, y in arguments if x[0] in a[0].data] or arguments
-    keys = []
+    keys, rows = [], 0
     for ours, theirs in data:
         values = [seen.value for seen in (*ours, *theirs)]
         if all(value.shadow_rows is not None for value in values):
             if len({value.shape[1:] for value in values}) > 1:
                 return None
-            keys.append(
-                [np.concatenate([seen.value.shadow_rows for seen in side]) for side in (ours, theirs)]
-            )
-    return (np.hstack([key[0] for key in keys]), np.hstack([key[1] for key in keys])) if keys else None
+            keys.append(row_classes(values))
+            rows = sum(seen.value.shape[0] for seen in ours)
+    if not keys:
+        return None
+    joint = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)[1].ravel()
+    return joint[:rows], joint[rows:]
+
+
+def row_classes(values: Sequence[Value]) -> np.ndarray:
+    """A number for each row of the values, one after the other, which equal rows share."""
+    return digests.classes(np.concatenate([gaps.row_digests(value) for value in values]))
 
 
 def _by_rows(a: list[Part], b: list[Part]) -> Match | None:
     keys = row_keys(a, b)
     if keys is None or len(keys[0]) != len(keys[1]):
         return None
-    scale = np.abs(keys[0]).max(0) + 1e-300
     in_order = np.arange(len(keys[0]))
-    mix = np.sqrt(np.arange(2, 2 + len(scale))) / scale
-    for order_a, order_b in ((in_order, in_order), (np.argsort(key @ mix, kind="stable") for key in keys)):
-        if (np.abs(keys[0][order_a] - keys[1][order_b]) <= _SAME_ROW * scale).all():
+    for order_a, order_b in ((in_order, in_order), (np.argsort(key, kind="stable") for key in keys)):
+        if np.array_equal(keys[0][order_a], keys[1][order_b]):
             return Match(a, b, order_a, order_b)
     return None
 
 
 def shared_rows(ours: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
     """How many of `ours` occur among `theirs`, and how many of `ours` repeat another of them."""
-    scale = np.abs(np.vstack([ours, theirs])).max(0) + 1e-300
-    mix = np.sqrt(np.arange(2, 2 + len(scale))) / scale
-    x, y = np.sort(ours @ mix), np.sort(theirs @ mix)
-    near = np.searchsorted(y, x + _SAME_ROW) > np.searchsorted(y, x - _SAME_ROW)
-    return int(near.sum()), int((np.diff(x) <= _SAME_ROW).sum())
+    return int(np.isin(ours, theirs).sum()), len(ours) - len(np.unique(ours))

@@ -101,8 +101,7 @@ def _contexts(parts: list[Part], masks: padding.Masks, causal: bool) -> Iterator
             found = []
             for column in range(first, ids.shape[1]):
                 if part not in masks or masks[part][row, column]:
-                    # The projection of an embedding has fp64's noise in its last digits.
-                    hashes[row] = hash((hashes[row], f"{ids[row, column]:.9g}"))
+                    hashes[row] = hash((hashes[row], ids[row, column]))
                     found.append((hashes[row], column))
             for context, column in found:
                 key = context, None if causal else hashes[row]

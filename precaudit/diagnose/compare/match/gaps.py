@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from enum import Enum
 
 import numpy as np
 
+from precaudit.numerics import digests, waves
 from precaudit.records.values import Array, Kind, Observation, Value
 
 AMPLIFIED = 2.0**-20
@@ -39,6 +40,23 @@ def finer(factor: float) -> Iterator[None]:
         _finer.reset(token)
 
 
+class Seal(Enum):
+    """What is left of the user's data in place of a sketch."""
+
+    FOLDED = "a few linear combinations"
+    DIGESTS = "digests of the whole"
+    ROWS = "digests of each row"
+    WAVE = "one wave"
+
+
+_SEALING: dict[Seal, Callable[[Array], Array]] = {
+    Seal.FOLDED: digests.folded,
+    Seal.DIGESTS: digests.of_whole,
+    Seal.ROWS: lambda rows: digests.of_rows(rows * math.sqrt(rows.shape[1])),  # as before `stacked`
+    Seal.WAVE: waves.first_only,
+}
+
+
 @dataclass(frozen=True)
 class Vector:
     """A value, or several combined, in one linear sketch of the real numbers and one of the shadow."""
@@ -48,6 +66,8 @@ class Vector:
     dtype: str
     digest: int | None = None
     nonfinite: tuple[int, int] = (0, 0)
+    seal: Seal | None = None
+    outline: tuple[float, ...] = ()
 
     @property
     def true(self) -> Array:
@@ -57,7 +77,23 @@ class Vector:
 
     @classmethod
     def of(cls, value: Value) -> "Vector":
-        return cls(value.real, value.shadow, value.dtype, value.digest, value.nonfinite)
+        sealing = _seal_of(value), value.outline
+        return cls(value.real, value.shadow, value.dtype, value.digest, value.nonfinite, *sealing)
+
+    def sealed(self, seal: Seal | None) -> "Vector":
+        """One run may compute what the other is given. Both are then compared as data."""
+        if seal is None or self.seal is not None:
+            return self
+        real, shadow = (
+            None if array is None else _SEALING[seal](array) for array in (self.real, self.shadow)
+        )
+        return replace(self, real=real, shadow=shadow, seal=seal)
+
+
+def _seal_of(value: Value) -> Seal | None:
+    if not value.sealed:
+        return None
+    return Seal.DIGESTS if value.is_small else Seal.FOLDED
 
 
 def weighted(values: Sequence[Value], weights: Sequence[float]) -> Vector:
@@ -69,9 +105,10 @@ def weighted(values: Sequence[Value], weights: Sequence[float]) -> Vector:
         return Vector.of(values[0])
     nonfinite = max(v.nonfinite[0] for v in values), max(v.nonfinite[1] for v in values)
     digest = hash((tuple(v.digest or 0 for v in values), tuple(weights)))
-    return Vector(
-        total([v.real for v in values]), total([v.shadow for v in values]), values[0].dtype, digest, nonfinite
-    )
+    seal = next(filter(None, map(_seal_of, values)), None)
+    vectors = [Vector.of(value).sealed(seal) for value in values]
+    real, shadow = total([v.real for v in vectors]), total([v.shadow for v in vectors])
+    return Vector(real, shadow, values[0].dtype, digest, nonfinite, seal)
 
 
 def by_replica(observations: Sequence[Observation]) -> list[list[Observation]]:
@@ -94,16 +131,25 @@ def replicas(observations: Sequence[Observation]) -> list[Vector]:
 def stacked(values: Sequence[Value], order: np.ndarray | None = None) -> Vector | None:
     """The rows of several values, one after the other, or None if some have no sketches by row."""
 
-    def join(parts: list[Array | None]) -> Array | None:
-        present = [part for part in parts if part is not None]
-        if len(present) < len(parts):
-            return None
-        rows = np.concatenate(present)
-        return (rows if order is None else rows[order]) / math.sqrt(rows.shape[1])
+    seal = Seal.ROWS if any(value.sealed for value in values) else None
 
-    real = join([value.real_rows for value in values])
-    shadow = join([value.shadow_rows for value in values])
-    return None if real is None else Vector(real, shadow, values[0].dtype, None, _summed(values))
+    def join(name: str) -> Array | None:
+        if any(getattr(value, name) is None for value in values):
+            return None
+        if seal:
+            rows = np.concatenate([row_digests(value, name) for value in values])
+        else:
+            rows = np.concatenate([getattr(value, name) for value in values])
+            rows = rows / math.sqrt(rows.shape[1])
+        return rows if order is None else rows[order]
+
+    real, shadow = join("real_rows"), join("shadow_rows")
+    return None if real is None else Vector(real, shadow, values[0].dtype, None, _summed(values), seal)
+
+
+def row_digests(value: Value, name: str = "shadow_rows") -> Array:
+    rows = getattr(value, name)
+    return rows if value.sealed else digests.of_rows(rows)
 
 
 def _summed(values: Sequence[Value]) -> tuple[int, int]:
@@ -163,12 +209,15 @@ class Gap:
 
 
 def between(a: Vector, b: Vector) -> Gap:
+    a, b = a.sealed(b.seal), b.sealed(a.seal)
     same_bits = a.digest == b.digest and a.dtype == b.dtype
     wide = a.dtype == b.dtype == "float64"
     if a.real is None or b.real is None:
         return Gap(0.0 if same_bits else None, None, (0, 0), 0.0, same_bits, wide)
-    if a.real.shape != b.real.shape:
+    if a.real.shape != b.real.shape or a.seal is not b.seal:
         return Gap(math.inf, math.inf, (0, 0), max(norm(a.real), norm(b.real)), False, wide)
+    if a.seal in (Seal.DIGESTS, Seal.ROWS):
+        return _between_digests(a, b, same_bits)
     real, size = norm(a.real - b.real), max(norm(a.real), norm(b.real))
     if a.digest is None:  # rows have no digest; one ULP of any format but fp64 shows in their sketches
         same_bits = (
@@ -185,6 +234,31 @@ def between(a: Vector, b: Vector) -> Gap:
     errors = min(errors[0], 1e12 * true_size), min(errors[1], 1e12 * true_size)
     wide = wide and not any(errors)
     return Gap(real, shadow, errors, true_size, same_bits, wide)
+
+
+def _between_digests(a: Vector, b: Vector, same_bits: bool) -> Gap:
+    """Each row, or the whole, counts as having a size of 1. Without outlines, its gap is 0 or 1."""
+
+    def apart(x: Array | None, y: Array | None) -> float:
+        return 0.0 if x is None or y is None else math.sqrt(digests.differing(x, y))
+
+    assert a.real is not None
+    size = math.sqrt(a.real.size / digests.COUNT)
+    real = apart(a.real, b.real) if a.nonfinite[0] == b.nonfinite[0] else math.inf
+    identical = not real and (same_bits or (a.digest is None and a.dtype == b.dtype))
+    if a.shadow is None or b.shadow is None:
+        return Gap(real, None, (0, 0), size, identical, False)
+    shadow = apart(a.shadow, b.shadow) if a.nonfinite[1] == b.nonfinite[1] else math.inf
+    if shadow == 1 and (distance := _distance(a.outline, b.outline)):
+        return Gap(real * distance, distance, (0, 0), size, False, False)
+    return Gap(real, shadow, (apart(a.real, a.shadow), apart(b.real, b.shadow)), size, identical, False)
+
+
+def _distance(x: tuple[float, ...], y: tuple[float, ...]) -> float:
+    """Relative, between two outlines. 0 if either is missing."""
+    common = min(len(x), len(y))
+    ours, theirs = np.array(x[:common]), np.array(y[:common])
+    return norm(ours - theirs) / (max(norm(ours), norm(theirs)) or 1)
 
 
 class Relation(Enum):
@@ -212,11 +286,14 @@ def relation(a: Sequence[Observation], b: Sequence[Observation]) -> Relation:
             if theirs.get(name) == digest and (name in x.fits) != (name in y.fits):
                 return Relation.ROUNDED
         narrow = set(x.fits) ^ set(y.fits) - {"float64"}
-        if gap.relative(gap.shadow) < max((_COARSENESS.get(name, 0) for name in narrow), default=0):
+        distance = gap.relative(gap.shadow)
+        if Seal.DIGESTS in (_seal_of(x), _seal_of(y)) and x.dtype != y.dtype and distance == 1:
+            distance = 0.0  # it is not known, so it may be that of the formats
+        if distance < max((_COARSENESS.get(name, 0) for name in narrow), default=0):
             return Relation.NEAR
     same_sum = x.total and y.total and math.isclose(x.total, y.total, rel_tol=1e-10)
     # The sum is of the real values, and a starting value's bag of its shadow.
-    same_bag = a[0].kind is Kind.START and x.bag and x.bag == y.bag
+    same_bag = (a[0].kind is Kind.START or x.sealed or y.sealed) and x.bag and x.bag == y.bag
     if x.numel == y.numel and (same_sum or same_bag):
         return Relation.REARRANGED
     return Relation.DIFFERENT

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from precaudit.diagnose.compare.match.alignment import Match, Part, Places
+from precaudit.numerics import digests
 from precaudit.records.values import Array, Observation
 
 Masks = dict[Part, np.ndarray]
@@ -70,10 +71,11 @@ def by_value(ours: list[Part], theirs: list[Part]) -> Masks:
 
 
 def ids_of(part: Part) -> Array:
-    """One number for each token of a call that has tokens."""
+    """A digest for each token of a call that has tokens. In training it is that of the token's whole row."""
     seen = tokens(part)
     assert seen is not None and seen.value.positions is not None
-    return seen.value.positions
+    # What an earlier module has computed, such as embeddings, is a result and so is not sealed.
+    return seen.value.positions if seen.value.sealed else digests.of_tokens(seen.value.positions)
 
 
 def unpadded(match: Match) -> tuple[Places, Places] | None:

@@ -44,6 +44,8 @@ def returned(seen: Observation, length: int) -> int:
 
 def _output(value: Value, true: bool) -> Array | None:
     """By row, position and projection. An output with one vector for each row is the last position's."""
+    if value.sealed:
+        return None
     if len(value.shape) == 2 or value.shape[1:-1] == (1,):
         found = value.shadow_rows if true else value.real_rows
     else:

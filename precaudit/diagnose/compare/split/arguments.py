@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from precaudit.diagnose.compare.match import gaps
-from precaudit.diagnose.compare.match.alignment import shared_rows
+import numpy as np
+
+from precaudit.diagnose.compare.match.alignment import row_classes, shared_rows
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.split import fits
 from precaudit.diagnose.compare.split.fits import Fit, Whole
@@ -32,7 +33,7 @@ def arguments(a: Calls, b: Calls) -> list[Argument]:
 def _argument(name: str, ours: Pieces, theirs: Pieces) -> Argument:
     options = [fit for fit in fits.fits(ours, theirs, fits.by_shape) if not fit.summed]
     for fit in options:
-        if fit.agrees(fits.in_order):
+        if fit.agrees(fits.in_order) or all(_have_the_same_rows(x, y) for x, y in fit.pairs):
             return Argument(name, (ours, theirs), Relation.SAME, fit)
     same_elements = False
     for fit in fits.fits(ours, theirs, fits.by_size):
@@ -45,11 +46,22 @@ def _argument(name: str, ours: Pieces, theirs: Pieces) -> Argument:
     return Argument(name, (ours, theirs), relation if options and not same_elements else None)
 
 
+def _have_the_same_rows(x: Whole, y: Whole) -> bool:
+    """Of labels and of very small pieces, only the digests of the rows are left."""
+    rows = _rows(x, y)
+    return rows is not None and np.array_equal(*rows)
+
+
 def _may_be_dealt_otherwise(x: Whole, y: Whole) -> bool:
     """Rows that are whole in both runs must be the same rows. Of cut ones only the elements are known."""
-    if len({piece.value.shape[1:] for piece in (*x.pieces, *y.pieces)}) > 1:
-        return True
-    ours, theirs = (gaps.stacked([piece.value for piece in whole.pieces]) for whole in (x, y))
-    if ours is None or theirs is None:
-        return True
-    return shared_rows(ours.true, theirs.true)[0] == len(ours.true)
+    rows = _rows(x, y)
+    return rows is None or shared_rows(*rows)[0] == len(rows[0])
+
+
+def _rows(x: Whole, y: Whole) -> tuple[np.ndarray, np.ndarray] | None:
+    """A number for each row, which equal rows share. None unless the rows are whole in both runs."""
+    values = [piece.value for piece in (*x.pieces, *y.pieces)]
+    if len({value.shape[1:] for value in values}) > 1 or any(value.shadow_rows is None for value in values):
+        return None
+    classes, ours = row_classes(values), sum(piece.value.shape[0] for piece in x.pieces)
+    return classes[:ours], classes[ours:]

@@ -62,7 +62,10 @@ class Whole:
         values = [piece.value for piece in self.pieces]
         shadow = self._moved([value.shadow_waves for value in values])
         real = self._moved([value.real_waves for value in values])
-        return None if shadow is None else Vector(real, shadow, values[0].dtype, None, self._nonfinite)
+        if shadow is None:
+            return None
+        vector = Vector(real, shadow, values[0].dtype, None, self._nonfinite)
+        return vector.sealed(gaps.Seal.WAVE if any(value.sealed for value in values) else None)
 
     def _moved(self, parts: list[Array | None]) -> Array | None:
         if any(part is None for part in parts):

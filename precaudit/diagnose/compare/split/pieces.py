@@ -127,6 +127,8 @@ def _whole(shards: list[Observation]) -> Value:
 def _alike(x: Value, y: Value) -> bool:
     if x.shape != y.shape:
         return False
+    if x.sealed or y.sealed:
+        return gaps.between(gaps.Vector.of(x), gaps.Vector.of(y)).agrees
     for ours, theirs in ((x.shadow_waves, y.shadow_waves), (x.shadow, y.shadow)):
         if ours is not None and theirs is not None:
             return gaps.norm(ours - theirs) <= _ALIKE * gaps.norm(ours)

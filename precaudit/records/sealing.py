@@ -1,0 +1,228 @@
+"""Taking the user's data out of a trace, and leaving digests by which two runs still line up.
+
+Data is what a model is given, what the run reads from before the trace, and every integer result, such as a
+generated token. `docs/file-format.md` says what is left of each.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from precaudit.numerics import digests, waves
+from precaudit.records.graph import Argument, Node, Role
+from precaudit.records.trace import Step
+from precaudit.records.values import WHOLE, Array, Kind, Observation, Value
+
+FEW = 16
+"""A row has two projections at each boundary, and a wave two parts. Each has 53 bits, which together could
+hold this many small integers."""
+_FILLS = "value", "fill_value", "s"
+"""The arguments by which a Python number becomes the elements of a tensor."""
+
+Nodes = dict[int, Node]
+
+
+def sealed(
+    observations: Sequence[Observation], nodes: Nodes, steps: Sequence[Step]
+) -> tuple[list[Observation], Nodes]:
+    """What is sealed already stays as it is."""
+    derived, copies = _derived(nodes), _copies(nodes)
+    calls = defaultdict(list)
+    for seen in observations:
+        if seen.kind is Kind.INPUT:
+            calls[seen.site.step, seen.call].append(seen)
+    found = []
+    for seen in observations:
+        value = seen.value
+        if seen.kind is Kind.BOUNDARY and seen.node not in derived:
+            if _width(value) > FEW:
+                found.append(replace(seen, value=replace(value, positions=None)))
+        elif value.sealed or value.real is None or not _is_data(seen, nodes, derived, copies):
+            found.append(seen)
+        elif seen.kind is Kind.INPUT:
+            call, training = calls[seen.site.step, seen.call], steps[seen.site.step].backward
+            value = _sealed(value, _widest(seen, call, derived))
+            found.append(replace(seen, value=replace(value, positions=_positions(seen, call, training))))
+        else:
+            found.append(replace(seen, value=_sealed(value, None)))
+    return found, _without_tokens(nodes, (seen.node for call in calls.values() for seen in call))
+
+
+def _is_data(seen: Observation, nodes: Nodes, derived: set[int], copies: set[int]) -> bool:
+    discrete = _is_discrete(seen.value.dtype)
+    if seen.kind is Kind.INPUT:  # what an earlier module has computed is a result
+        return discrete or seen.node not in derived
+    if seen.kind in (Kind.OUTPUT, Kind.WATCHED):  # a single count is a metric, which may be a sum of parts
+        return (discrete and seen.value.shape != ()) or seen.node in copies
+    return seen.kind is Kind.SOURCE
+
+
+def _is_discrete(dtype: str) -> bool:
+    return "float" not in dtype and "complex" not in dtype
+
+
+def _derived(nodes: Nodes) -> set[int]:
+    """The nodes that depend on a parameter or a buffer, or on another rank."""
+    found: set[int] = set()
+    for key, node in nodes.items():
+        if node.role is Role.STATE or node.site.op.startswith("c10d.") or not found.isdisjoint(node.inputs):
+            found.add(key)
+    return found
+
+
+def _copies(nodes: Nodes) -> set[int]:
+    """The nodes that hold elements of tensors from before the trace, with no arithmetic or rounding."""
+    found = set()
+    for key, node in nodes.items():
+        given = [nodes[earlier] for earlier in node.inputs if earlier in found]
+        widened = node.role is Role.CAST and all(
+            _is_discrete(n.dtype) or node.dtype == "float64" for n in given
+        )
+        moved = (node.role is Role.MOVE or widened) and bool(given) and len(given) == len(node.inputs)
+        if node.role is Role.SOURCE or moved:
+            found.add(key)
+    return found
+
+
+def _width(value: Value) -> int:
+    """The elements behind each row's sketch."""
+    return value.numel // (1 if value.shadow_rows is None else max(1, len(value.shadow_rows)))
+
+
+def _widest(seen: Observation, call: list[Observation], derived: set[int]) -> Value | None:
+    """For an argument with one label in each row: the argument with the rows that those belong to."""
+    if _width(seen.value) > 1 or seen.value.shadow_rows is None:
+        return None
+    others = [s for s in call if s.value.shadow_rows is not None and s.node not in derived]
+    wide = [s for s in others if _width(s.value) > 1 and not _is_mask(s) and not s.value.sealed]
+    return max(wide, key=lambda s: (_width(s.value), s.name)).value if wide else None
+
+
+def _sealed(value: Value, key: Value | None) -> Value:
+    """A label's digest could be looked up. With a `key`, it depends on that argument's row too."""
+
+    def whole(array: Array | None) -> Array | None:
+        if array is None or (value.sharded and value.is_small):  # the digests of parts would not add up
+            return None
+        return digests.of_whole(array) if value.is_small else digests.folded(array)
+
+    def rows(array: Array | None) -> Array | None:
+        if array is None:
+            return None
+        offset = 0 if key is None or key.shadow_rows is None else digests.points(key.shadow_rows)
+        return digests.of_points(digests.points(array) + offset, digests.ROW_CELLS)
+
+    def wave(array: Array | None) -> Array | None:
+        return waves.first_only(array) if array is not None and placed else None
+
+    placed = value.numel > FEW and (_width(value) > 1 or value.numel > WHOLE)
+    return replace(
+        value,
+        sealed=True,
+        real=whole(value.real),
+        shadow=whole(value.shadow),
+        real_rows=rows(value.real_rows),
+        shadow_rows=rows(value.shadow_rows),
+        real_waves=wave(value.real_waves),
+        shadow_waves=wave(value.shadow_waves),
+        length=value.length if placed else None,
+        size=None if _is_discrete(value.dtype) else _rounded_up(value),
+        outline=_outline(value),
+        total=None,
+        mass=None,
+        positions=None,
+        real_positions=None,
+        shadow_positions=None,
+    )
+
+
+def _rounded_up(value: Value) -> float:
+    """Its norm, to three bits."""
+    assert value.real is not None
+    fraction, exponent = math.frexp(min(math.hypot(*np.nan_to_num(value.real)), 1e308))
+    return math.ldexp(math.ceil(fraction * 8) / 8, exponent)
+
+
+def _outline(value: Value) -> tuple[float, ...]:
+    """One number for every `FEW` / 2 distinct elements, so none for labels that are stored as floats."""
+    if _is_discrete(value.dtype) or value.shadow is None or not value.is_small or value.sharded:
+        return ()
+    count = len(np.unique(value.shadow)) // (FEW // 2)
+    return tuple(digests.folded(value.shadow)[:count].tolist())
+
+
+def _is_mask(seen: Observation) -> bool:
+    marks = seen.value.positions
+    return "mask" in seen.name.rpartition(".")[2] and marks is not None and bool(np.isin(marks, (0, 1)).all())
+
+
+def _positions(seen: Observation, call: list[Observation], training: bool) -> Array | None:
+    """What lines up calls with other padding, and a step of decoding with a full pass.
+
+    Only decoding needs a digest for each token, which a guess can confirm. Others get one for the whole row.
+    """
+    tokens = seen.value.positions
+    if tokens is None or _is_mask(seen):
+        return tokens
+    if not training and not seen.name.rpartition(".")[2].startswith(("label", "target")):
+        return digests.of_tokens(tokens)
+    masks = (other.value.positions for other in call if _is_mask(other))
+    mask = next((mask for mask in masks if mask is not None and mask.shape == tokens.shape), None)
+    if mask is not None:
+        return digests.of_sequences(tokens, mask == 1)
+    padded = _repeated_at_an_end(tokens)
+    return np.where(padded, digests.of_tokens(tokens), digests.of_sequences(tokens, padded))
+
+
+def _repeated_at_an_end(tokens: Array) -> np.ndarray:
+    """Without a mask, padding shows as one token that fills the end, or else the start, of some rows."""
+    for order in (slice(None, None, -1), slice(None)):
+        from_the_end = tokens[:, order]
+        doubled = from_the_end[from_the_end[:, 0] == from_the_end[:, min(1, tokens.shape[1] - 1)], 0]
+        if len(doubled) and tokens.shape[1] > 1:
+            candidates, counts = np.unique(doubled, return_counts=True)
+            return np.logical_and.accumulate(from_the_end == candidates[counts.argmax()], 1)[:, order]
+    return np.zeros(tokens.shape, dtype=bool)
+
+
+def _without_tokens(nodes: Nodes, arguments: Iterable[int | None]) -> Nodes:
+    """A chosen token may be read by Python, and may come back as a number that is made into a tensor."""
+    given, found = _integer_ancestors(nodes, arguments), dict(nodes)
+    chosen: set[int] = set()
+    for key, node in nodes.items():
+        if not _is_integer(node):
+            continue
+        if node.role in (Role.DECISION, Role.DRAW) or not chosen.isdisjoint(node.inputs):
+            chosen.add(key)
+        if key in given or (node.role is Role.CONSTANT and node.shape):
+            hidden = tuple((name, _hidden(x) if name in _FILLS else x) for name, x in node.arguments)
+            found[key] = replace(node, arguments=hidden)
+        elif node.escaped is not None and key in chosen:
+            found[key] = replace(node, escaped=None, digest=_digest(node.escaped[0]))
+    return found
+
+
+def _is_integer(node: Node) -> bool:
+    return "int" in node.dtype
+
+
+def _integer_ancestors(nodes: Nodes, keys: Iterable[int | None]) -> set[int]:
+    found, todo = set(), list(keys)
+    while todo:
+        key = todo.pop()
+        if key is not None and key in nodes and key not in found and _is_integer(nodes[key]):
+            found.add(key)
+            todo += nodes[key].inputs
+    return found
+
+
+def _digest(number: float) -> int:
+    return int(digests.of_tokens(np.array([number], dtype=np.float64))[0])
+
+
+def _hidden(argument: Argument) -> Argument:
+    """Zeros and ones make masks and offsets."""
+    return f"digest {_digest(argument):x}" if type(argument) is int and argument not in (0, 1) else argument
