@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from common import data, fit, net, traced_call, traced_fit
+from common import data, fit, fit, net, traced_call, traced_fit
 from compare_kit import BF16, ROUNDING, Apply
 from reproducer_kit import status
 from torch._inductor import config, lowering
@@ -85,8 +85,9 @@ def test_its_random_numbers_are_audited_and_the_remedy_works():
     ("op", "phase"), [(torch.ops.aten.sin.default, "forward"), (torch.ops.aten.cos.default, "backward")]
 )
 def test_a_wrong_lowering_is_narrowed_to_its_line(op, phase, tmp_path):
-    with planted(op, 1.001):
-        run = traced_fit(torch.compile(net(act=Apply(activation))), data())
+    model = torch.compile(net(act=Apply(activation)))
+    with planted(op, 1.001), precaudit.trace(model, quiet=True, keep_mb=64) as run:
+        fit(model, data())
     run.save(tmp_path / "run")
     diff = compare(traced_fit(net(act=Apply(activation)), data()), tmp_path / "run")
     assert (diff.verdict, diff.cause, diff.origin_run) == ("different_math", "miscompiled", "b")
