@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from common import data, fit, fit, net, traced_call, traced_fit
+from common import data, fit, net, traced_call, traced_fit
 from compare_kit import BF16, ROUNDING, Apply
 from reproducer_kit import status
 from torch._inductor import config, lowering
