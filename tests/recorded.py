@@ -13,7 +13,7 @@ def measure_op(func, args, kwargs, observed):
     call = Call.bind(func, args, kwargs)
     rule = rule_for(call.op)
     call = rule.resolve(call) if rule.resolve else call
-    call = call.replace(**rule.drawn(observed)) if rule.drawn else call
+    call = call.replace(**rule.drawn(call, observed)) if rule.drawn else call
     site = Site(call.op.name, "", "", 0, Phase.FORWARD, 0)
     with _torch.unobserved():
         results = call.results(observed, rule.outputs or call.op.returns, ())

@@ -87,8 +87,9 @@ def _attend(func, a, q, k, v, bias=None):
     }
     mask = torch.block_diag(*(visible(*sizes, **options) for sizes in lengths))
     scores = q @ k.mT * (a["scale"] or q.shape[-1] ** -0.5) + (0 if bias is None else bias)
-    out = scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v
-    return out.transpose(-3, -2) if swapped else out
+    scores = scores.masked_fill(~mask, -torch.inf)
+    out = scores.softmax(-1) @ v
+    return out.transpose(-3, -2) if swapped else out, scores.logsumexp(-1)
 
 
 def _operands(a):
@@ -102,13 +103,18 @@ _SDPA = [f"_scaled_dot_product_{name}_attention" for name in ("flash", "efficien
 @kernel(*_SDPA, "_flash_attention_forward", "_efficient_attention_forward")
 def _attention(func, a):
     shapes = func(**tree_map_only(torch.Tensor, lambda t: t.to("meta"), a))
-    out, *rest = tree_map_only(torch.Tensor, lambda t: torch.full_like(t, 7, device="cpu"), shapes)
-    return out.copy_(_attend(func, a, *(t.float() for t in _operands(a)))), *rest
+    out, total, *rest = tree_map_only(torch.Tensor, lambda t: torch.full_like(t, 7, device="cpu"), shapes)
+    values, logsumexp = _attend(func, a, *(t.float() for t in _operands(a)))
+    if total.dim() == 4:
+        total.copy_(logsumexp[..., None])
+    elif total.numel():
+        total.fill_(torch.inf)[..., : logsumexp.shape[-1]] = logsumexp
+    return out.copy_(values), total, *rest
 
 
 @kernel(*(f"{name}_backward" for name in (*_SDPA, "_flash_attention", "_efficient_attention")))
 def _attention_backward(func, a):
-    grads = _vjp(lambda *t: [_attend(func, a, *t)], _operands(a), [_first(a, "grad_out", "grad_out_")])
+    grads = _vjp(lambda *t: _attend(func, a, *t)[:1], _operands(a), [_first(a, "grad_out", "grad_out_")])
     grads = [grad.to(a["query"].dtype) for grad in grads]
     wants_bias = a.get("bias_requires_grad") or a.get("grad_input_mask", [False])[-1]
     return (*grads[:3], grads[3] if wants_bias else None)[: len(_torch.schema(func).returns)]

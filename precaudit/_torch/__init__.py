@@ -8,6 +8,7 @@ from precaudit._torch.compiler import *
 from precaudit._torch.dispatch import *
 from precaudit._torch.distributed import *
 from precaudit._torch.flags import *
+from precaudit._torch.hooking import *
 from precaudit._torch.library import *
 from precaudit._torch.modules import *
 from precaudit._torch.tensors import *

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from types import CellType, FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,41 +12,43 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch.fx import GraphModule, Node
 
-PACKAGE_RUNS = tuple((torch._C._aoti.AOTIModelPackageLoader, name) for name in ("run", "boxed_run"))
+from precaudit._torch.hooking import located
+
+COMPILED_FUNCTION, GRAPH_LAUNCHER = "compile_wrapper", "_fn"
+"""Dynamo's wrappers around a compiled function, and around code that it must leave alone."""
+PACKAGE_RUNS = tuple(located("torch._C._aoti:AOTIModelPackageLoader", name) for name in ("run", "boxed_run"))
 """The methods that launch the kernels of an AOTInductor package."""
 
 
 def dynamo_switch() -> tuple[Any, str]:
     """The function that switches Dynamo on and off. A compiled function calls it on both ends."""
-    from torch._dynamo import eval_frame
-
-    return eval_frame, "_maybe_set_eval_frame"
+    return located("torch._dynamo.eval_frame:", "_maybe_set_eval_frame")
 
 
 def compiled_prologue() -> tuple[Any, str]:
     """A function that a compiled one calls before it notes the dispatcher state to restore."""
-    from torch._dynamo import eval_frame
-
-    return eval_frame, "_is_skip_guard_eval_unsafe_stance"
+    return located("torch._dynamo.eval_frame:", "_is_skip_guard_eval_unsafe_stance")
 
 
 def graph_prologue() -> tuple[Any, str]:
     """A function that is called with None before any code that Dynamo must leave alone, such as a graph's."""
-    from torch._dynamo import eval_frame
-
-    return eval_frame, "_callback_from_stance"
+    return located("torch._dynamo.eval_frame:", "_callback_from_stance")
 
 
 def inductor_call() -> tuple[Any, str]:
     """The method that launches the kernels of one graph."""
-    from torch._inductor.output_code import CompiledFxGraph
-
-    return CompiledFxGraph, "__call__"
+    return located("torch._inductor.output_code:CompiledFxGraph", "__call__")
 
 
 def recomputation() -> tuple[Any, str]:
     """The function through which non-reentrant checkpointing runs a forward pass again."""
     return torch.utils.checkpoint, "_run_fn_with_dynamo_disabled"
+
+
+def has_compiled() -> bool:
+    """Whether Dynamo has made a graph in this process. Where that cannot be told, it may have."""
+    generated = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
+    return bool(getattr(generated, "seen", True))
 
 
 def dynamo_is_on() -> bool:
@@ -65,8 +67,11 @@ def never_compile(function: Callable[..., Any], *, callees: bool = True) -> None
 class CompiledGraph(NamedTuple):
     module: GraphModule
     """What Dynamo captured, before any decomposition."""
-    kernel: CellType
-    """Holds the function that the backend made of it, which takes a list of the graph's inputs."""
+    kernel: CellType | None
+    """Holds the function that the backend made of it, which takes a list of the graph's inputs.
+
+    None if this torch keeps that where it is not found.
+    """
 
 
 def _switch_caller() -> FrameType:
@@ -79,7 +84,7 @@ def _switch_caller() -> FrameType:
 def compiled_function_frame() -> FrameType | None:
     """The caller of `dynamo_switch` or `compiled_prologue`, if that is a compiled function."""
     frame = _switch_caller()
-    return frame if frame.f_code.co_name == "compile_wrapper" else None
+    return frame if frame.f_code.co_name == COMPILED_FUNCTION else None
 
 
 def graph_about_to_run() -> CompiledGraph | None:
@@ -88,13 +93,15 @@ def graph_about_to_run() -> CompiledGraph | None:
     Dynamo always captures the graph afresh, so it is there even if the kernels came from a cache.
     """
     frame = _switch_caller()
-    if frame.f_code.co_name != "_fn":
+    if frame.f_code.co_name != GRAPH_LAUNCHER:
         return None
     forward: Any = frame.f_locals.get("fn")
-    names = getattr(getattr(forward, "__code__", None), "co_freevars", ())
-    if "compiled_fn" not in names or "params_buffers_flat" not in names:
+    module = getattr(getattr(forward, "named_parameters", None), "__self__", None)
+    if not isinstance(forward, FunctionType) or module is None:
         return None
-    return CompiledGraph(forward.named_parameters.__self__, forward.__closure__[names.index("compiled_fn")])
+    # Its closure holds a list of parameters and one function, under names that releases change.
+    kernels = [cell for cell in forward.__closure__ or () if callable(cell.cell_contents)]
+    return CompiledGraph(module, kernels[0] if len(kernels) == 1 else None)
 
 
 def stack_of(node: Node) -> list[tuple[str, int]]:

@@ -18,6 +18,18 @@ read_cudnn_tf32: Callable[[], bool] = torch._C._get_cudnn_allow_tf32
 """`cudnn.allow_tf32`. It raises where the newer flags say otherwise."""
 
 
+def set_cudnn_tf32_alone(allowed: bool) -> None:
+    """Set only the older flag, and leave the newer ones in their first state. Before 2.16, nothing can.
+
+    There it needs no setting either: whatever changes it takes the newer ones out of that state for good.
+    """
+    backends: Any = torch.backends
+    if hasattr(backends, "_get_fp32_precision_state"):
+        newer = backends._get_fp32_precision_state("cuda.conv", "cuda.rnn")
+        set_cudnn_tf32(allowed)
+        backends._set_fp32_precision_state(newer)
+
+
 def cudnn_tf32_getter() -> Any:
     return torch._C._get_cudnn_allow_tf32
 

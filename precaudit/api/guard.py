@@ -14,7 +14,7 @@ from rich.text import Text
 
 from precaudit.api.trace import Trace
 from precaudit.diagnose.findings.trends import window_of
-from precaudit.errors import PrecauditError, UsageError
+from precaudit.errors import PrecauditError, UsageError, describe
 from precaudit.records import outputs, windows
 from precaudit.records.file import SUFFIX
 from precaudit.records.trace import Step, TraceRecord
@@ -116,7 +116,6 @@ class Guard:
 
     def _replayed(self, failure: "Failure") -> TraceRecord:
         from precaudit.capture.long_runs.replay import refusal, replay
-        from precaudit.capture.record.builder import describe
         from precaudit.capture.session import active
 
         assert self._model is not None

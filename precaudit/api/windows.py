@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.trends import window_of
+from precaudit.errors import describe
 from precaudit.records import windows
 from precaudit.records.findings import Severity
 from precaudit.records.ops import Phase, Site, Unaudited
@@ -69,7 +70,6 @@ class Windows:
 
     def _begun(self, step: int) -> None:
         """This runs inside the user's call of the model, which no failure of a window may stop."""
-        from precaudit.capture.record.builder import describe
 
         try:
             with self.lock:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from precaudit import _torch
-from precaudit.capture.record.builder import describe
 from precaudit.capture.session import Session, beneath_users_modes
+from precaudit.errors import describe
 from precaudit.records.trace import TraceRecord
 
 

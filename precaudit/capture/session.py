@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from precaudit import _torch
 from precaudit.capture._numba.twins import NumbaTwins
-from precaudit.capture.dispatch import patches
+from precaudit.capture.dispatch import patches, proofs
 from precaudit.capture.dispatch.mode import Tracer
 from precaudit.capture.dispatch.sites import Locator
 from precaudit.capture.distributed.job import Job
@@ -142,6 +143,8 @@ class Session:
             with self.observer.observing("end") as site:
                 self.job.collectives.finish_all(patiently=error is None)
                 self.observer.end_step(site)
+                for reason in proofs.failures():
+                    self.builder.unaudited(replace(site, op="torch"), reason)
             record = self.record()
         if self.restorer.kept is not None:
             self.restorer.kept.note_factors(record)
@@ -204,8 +207,10 @@ class Session:
 
     def _noting_replays(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def replay(*args: Any, **kwargs: Any) -> Any:
-            with self.observer.observing("CUDAGraph.replay") as site:
-                self.provenance.give_up(site, IN_A_GRAPH, replayed=True)
+            # Under `torch.compile`, a graph is only how a region's kernel is launched.
+            if not self.observer.locator.thread.is_in_a_kernel:
+                with self.observer.observing("CUDAGraph.replay") as site:
+                    self.provenance.give_up(site, IN_A_GRAPH, replayed=True)
             return original(*args, **kwargs)
 
         return replay

@@ -76,7 +76,7 @@ def _add_tracing(parser: argparse.ArgumentParser) -> None:
     )
     keeping = 'keep the inputs of the ops at a line such as "train.py:26", for a reproducer'
     add("--keep-inputs", metavar="LINE", action="append", default=[], help=keeping)
-    budget = f"the most megabytes of inputs to keep (default {requests.DEFAULT_MB}); 0 keeps none"
+    budget = "save up to so many megabytes of a faulty kernel's real inputs in the trace, for a reproducer"
     add("--keep-mb", metavar="MB", type=float, default=requests.DEFAULT_MB, help=budget)
     add("--ranks", metavar="N", type=_positive, help="start the script on N ranks, as torchrun does")
     waiting = "how long a rank waits for the others (default 120); also lets a hung job be ended"

@@ -14,7 +14,7 @@ from precaudit.diagnose.replays import unreal
 from precaudit.numerics.formats import FP32, accumulator_for, get_format
 from precaudit.records.graph import Fused
 from precaudit.records.ops import Inside, OpRecord, Site
-from precaudit.records.soundness import Soundness, soundness, working_format
+from precaudit.records.soundness import Soundness, soundness, soundness_of, working_format
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Kind
 
@@ -93,20 +93,20 @@ def faults(trace: TraceRecord) -> dict[int, Fault]:
     found, inputs = {}, Inputs(trace)
     for op in trace.ops:
         judged = soundness(op)
-        if judged is Soundness.SOUND or (op.node in trace.nodes and trace.nodes[op.node].fused):
+        if not judged.is_suspect or (op.node in trace.nodes and trace.nodes[op.node].fused):
             continue
         if saturates(op) or squares_overflow(op, inputs) or _squares_underflow(op, inputs):
             continue
         if op.own.max_abs == math.inf and op.inside is None:
             judged = _nonfinite(op, inputs)
-        if judged is not Soundness.SOUND:
+        if judged.is_suspect:
             found[op.node] = Fault(op.node, op.site, judged is Soundness.FAULTY, op.own.rel, op)
     for key, node in trace.nodes.items():
         if node.wrong_choices:
             found[key] = Fault(
                 key, node.site, True, math.sqrt(node.wrong_choices / math.prod(node.shape)), None
             )
-        elif node.fused and node.fused.inside is not Inside.ROUNDS:
+        elif node.fused and soundness_of(node.fused.inside).is_suspect:
             certain = node.fused.inside is Inside.DIFFERS
             found[key] = Fault(key, node.site, certain, node.fused.gap, None, node.fused)
     return {key: found[key] for key in sorted(found.keys() - unreal(trace))}

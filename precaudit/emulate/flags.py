@@ -19,6 +19,7 @@ from precaudit._torch import (
     get_fp32_precision,
     read_cudnn_tf32,
     set_cudnn_tf32,
+    set_cudnn_tf32_alone,
     set_fp32_precision,
 )
 
@@ -40,7 +41,9 @@ class Flags:
         untouched = [flag for flag in _untouched() if self.tree[flag] == _UNTOUCHED]
         # The older setters also write to the tree, so they go first.
         torch.set_float32_matmul_precision(self.matmul)
-        if not untouched:
+        if untouched:
+            set_cudnn_tf32_alone(self.cudnn_tf32)
+        else:
             set_cudnn_tf32(self.cudnn_tf32)
         for flag, value in self.tree.items():
             if flag not in untouched:

@@ -2,7 +2,7 @@
 
 import math
 
-from precaudit.numerics.formats import Format
+from precaudit.numerics.formats import Format, accumulator_for
 
 
 def worst_case(n: float, fmt: Format) -> float:
@@ -13,3 +13,8 @@ def worst_case(n: float, fmt: Format) -> float:
 def probable(n: float, fmt: Format) -> float:
     """`sqrt(n) u`: holds with high probability while the rounding errors have no common sign."""
     return math.sqrt(n) * fmt.unit_roundoff
+
+
+def gain_of_a_sum(n: float, fmt: Format) -> float:
+    """How many times the rounding of its inputs to `fmt` a sum's whole error probably is."""
+    return 1 + probable(n, accumulator_for(fmt)) / fmt.unit_roundoff

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from precaudit.numerics.formats import find_format, get_format
 from precaudit.records.graph import HostRead, Node, Role, Taint
-from precaudit.records.ops import OpRecord, with_narrow_part
+from precaudit.records.ops import OpRecord
 from precaudit.records.sealing import sealed
+from precaudit.records.soundness import attributed
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation
 
@@ -69,4 +70,4 @@ def _read(node: Node, ops: dict[int, OpRecord]) -> HostRead:
 def _attributed(op: OpRecord, nodes: dict[int, Node]) -> OpRecord:
     given = [find_format(nodes[key].dtype) for key in nodes[op.node].inputs if key in nodes]
     working = min((get_format(op.dtype), *filter(None, given)), key=lambda fmt: fmt.precision)
-    return with_narrow_part(replace(op, working_format=working.name))
+    return attributed(replace(op, working_format=working.name))

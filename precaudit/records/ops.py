@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from precaudit.numerics.formats import FP32, get_format
+from precaudit.numerics.formats import FP32
 from precaudit.records.plain import Record
 from precaudit.records.source import SourceLine
 
@@ -17,6 +17,8 @@ COMPILED_GRAPH = "compiled.graph"
 """The op of a compiled graph's results."""
 OTHER_PATH = "under any dispatch mode torch computes"
 """With `RAN_EAGERLY`, how the reasons of `Unaudited` begin that say: without a trace, other code runs."""
+UNKNOWN_TORCH = "precaudit does not know this release of torch"
+"""How the reasons of `Unaudited` begin that say: code may have run which the trace did not see at all."""
 NO_FP64 = "its device has no fp64, so nothing on that device is checked; trace the same code on the CPU"
 GRADIENTS_UNSEEN = "DeepSpeed kept the gradients where they could not be read, so they cannot be compared"
 IN_A_GRAPH = "the kernels of a CUDA graph run out of sight, so nothing in it is checked; trace without graphs"
@@ -188,12 +190,18 @@ class Pattern(Record):
     """One factor on the whole result accounts for most of it."""
     concentrated: bool
     """A few elements hold nearly all of it."""
+    shrunk: bool = False
+    """It is `scaled`, by a factor below 1."""
+    is_noise: bool = False
+    """There are enough elements to tell, and it has neither shape, nor does it follow the result's size."""
 
 
 class Inside(StrEnum):
     """What the ops inside another library's kernel show about its error."""
 
     ROUNDS = "rounds"
+    NARROW = "narrow"
+    """It differs from its reference by the noise of a format narrower than any of its tensors'."""
     DIFFERS = "differs"
     """Even without its rounding, the kernel does not give what its fp64 reference does."""
     UNSTABLE = "unstable"
@@ -281,18 +289,10 @@ class OpRecord(Record):
     """For an unusual error without a `bound`: the same figures, from what rounding the inputs does."""
     pattern: Pattern | None = None
     inside: Inside | None = None
-
-
-def with_narrow_part(op: OpRecord) -> OpRecord:
-    """The record, with its `accumulation` divided between the order of a sum and a narrow accumulator."""
-    if get_format(op.working_format).precision >= FP32.precision:
-        return op
-    if get_format(op.dtype).precision >= FP32.precision and op.bound and op.bound.probable <= 1:
-        return op
-    bound = op.bound or op.estimate
-    return replace(
-        op, split=op.split.with_order_up_to(op.norm * most_by_order(bound.terms if bound else 256))
-    )
+    with_rounded_scalars: float | None = None
+    """The larger figure of the `estimate`, if what rounding the scalar arguments does is allowed too."""
+    on_gpu: bool = False
+    """A GPU's products and scans may compute more narrowly than a CPU's. Not noted for elementwise ops."""
 
 
 def most_by_order(terms: int) -> float:

@@ -1,52 +1,161 @@
-"""Whether a kernel computed its op: one result's own error, held against what rounding can explain."""
+"""The one judge of kernels: a result's own error, against what a sound kernel could make of its arguments.
+
+Capture measures, and `judge` alone decides. It tries the steps of `Soundness` in order.
+"""
 
 import math
+import re
+from dataclasses import replace
 from enum import IntEnum
+from typing import NamedTuple
 
-from precaudit.numerics.formats import BF16, FP32, Format, get_format, narrowest_of
-from precaudit.records.ops import Bound, Inside, OpRecord, Pattern
+from precaudit.numerics.bounds import gain_of_a_sum
+from precaudit.numerics.formats import BF16, FP16, FP32, Format, get_format, narrowest_of
+from precaudit.records.ops import Bound, Inside, OpRecord, Pattern, most_by_order
 
 
 class Soundness(IntEnum):
     SOUND = 0
-    DOUBTFUL = 1
-    """Beyond its bound, in a way that either a fault or hidden narrow arithmetic would cause."""
-    FAULTY = 2
+    """Within its bound."""
+    ROUNDED = 1
+    """Within what rounding its arguments to the narrowest format in sight does to the result."""
+    NARROW = 2
+    """Noise of the size that a narrower format or accumulator makes, although none is in sight."""
+    DOUBTFUL = 3
+    """Beyond all that, in a way that either a fault or unknown arithmetic would cause."""
+    FAULTY = 4
+
+    @property
+    def is_suspect(self) -> bool:
+        return self >= Soundness.DOUBTFUL
 
 
-NARROW_SUMS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
-"""Given 16-bit tensors, the CPU's kernels add up these ops' parameter gradients in 16 bits."""
+class Judgement(NamedTuple):
+    soundness: Soundness
+    format: Format
+    """The narrowest format in which the kernel is known, or seen, to have worked."""
+    by_scalars: bool = False
+    """What it rounded to that format are its scalar arguments."""
+
+
+_TF32 = get_format("tf32")
+_PRODUCTS = re.compile(r"mm|mv$|dot$|conv|rnn|linear|attention|transformer|euclidean_dist|matrix_exp")
+"""Torch's ops that multiply on tensor cores, which may read fp32 as TF32."""
+_NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
+_SCANS = ("aten.cumsum", "aten.cumsum_", "aten.cumprod", "aten.cumprod_", "aten._logcumsumexp")
 _NOT_UNIQUE = ("svd", "eig", "_qr", "geqrf", "_lu", "ldl", "lstsq", "topk")
 """These have several right answers, such as a singular vector and its negative."""
 _ONE_SIGN = 8
 """A sum whose terms are at most this many times its result can drift, up to its worst-case bound."""
 _ROUGH = 16
 """How far a sound kernel may exceed an estimate, which knows nothing of the kernel's algorithm."""
+_MANY_ULPS = 64
+"""More than any library function or short sum loses."""
+_FAR_BELOW = 64
+"""An error this many times below a format's rounding is not that format's."""
+_FEW_ROUNDINGS = 4
+"""Of a few operands, an intermediate and the result."""
+_HIDDEN = FP32, FP16, BF16
+"""What a kernel may compute in unseen, the widest first. TF32 has the precision of fp16."""
+_CLEAR, _CLEAR_IN_16_BITS = 8, 2
+"""A region's excess beyond which it is a fault. A wide kernel's few ULPs depend more on its algorithm."""
+
+
+def judge(op: OpRecord) -> Judgement:
+    given = _given_format(op)
+    if op.inside is not None and op.inside is not Inside.UNSTABLE:  # its ops were traced, which settles it
+        return Judgement(soundness_of(op.inside), given)
+    bound, pattern = op.bound or op.estimate, op.pattern
+    if is_negligible(op) or _is_within(op, bound, given):
+        return Judgement(Soundness.SOUND, given)
+    if bound is None or pattern is None:  # in format 1, or an op that refused its nudged inputs
+        return Judgement(_without_a_pattern(op, given), given)
+    if rounded := _by_rounded_arguments(op, bound, pattern, given):
+        return rounded
+    if narrow := _by_narrow_arithmetic(op, bound, pattern, given):
+        return Judgement(Soundness.NARROW, narrow)
+    return Judgement(Soundness.FAULTY if _is_clear(op, bound, pattern, given) else Soundness.DOUBTFUL, given)
+
+
+def judge_region(
+    excess: float, gap: float, given: Format, pattern: Pattern | None, on_gpu: bool
+) -> Judgement:
+    """The same steps for a compiled graph or a custom kernel, whose bound is measured on its reference.
+
+    It is `gap` away from that, which is `excess` times what redrawing the reference's roundings does. Only a
+    custom kernel has a `pattern`, since all of a graph's formats are in sight.
+    """
+    if excess <= 1:
+        return Judgement(Soundness.SOUND, given)
+    if pattern is not None:
+        for fmt in _HIDDEN if pattern.is_noise else ():
+            fits = fmt.unit_roundoff / _FAR_BELOW <= gap <= _FEW_ROUNDINGS * fmt.unit_roundoff
+            if fits and fmt.precision < given.precision:
+                return Judgement(Soundness.NARROW, fmt)
+        may_be_cut_off = on_gpu and gap <= 2 * _TF32.eps  # both operands, by a whole ULP
+        may_be_a_sum = gap <= _ROUGH * BF16.unit_roundoff and not (pattern.scaled or pattern.concentrated)
+        if may_be_cut_off or may_be_a_sum:
+            return Judgement(Soundness.DOUBTFUL, given)
+    clear = _CLEAR_IN_16_BITS if given.precision < FP32.precision else _CLEAR
+    return Judgement(Soundness.FAULTY if excess > clear else Soundness.DOUBTFUL, given)
+
+
+_INSIDES = {
+    Soundness.SOUND: Inside.ROUNDS,
+    Soundness.NARROW: Inside.NARROW,
+    Soundness.DOUBTFUL: Inside.UNSTABLE,
+    Soundness.FAULTY: Inside.DIFFERS,
+}
+
+
+def as_inside(judged: Soundness) -> Inside:
+    """How a trace stores the judgement of a kernel that was held against other ops."""
+    return _INSIDES[judged]
+
+
+def soundness_of(inside: Inside) -> Soundness:
+    return next(judged for judged, stored in _INSIDES.items() if stored is inside)
 
 
 def soundness(op: OpRecord) -> Soundness:
-    if op.inside in (Inside.ROUNDS, Inside.DIFFERS):
-        return Soundness.SOUND if op.inside is Inside.ROUNDS else Soundness.FAULTY
-    if is_negligible(op):
-        return Soundness.SOUND
-    fmt, bound = working_format(op), op.bound or op.estimate
-    if bound is None:
-        # Capture makes an estimate wherever an error is unusual. Format 1 has none.
-        return Soundness.SOUND if op.own.rel <= 64 * fmt.eps else Soundness.DOUBTFUL
-    if _is_within(op, bound):
-        return Soundness.SOUND
-    if fmt.precision < FP32.precision and op.site.op in NARROW_SUMS and op.output != "grad_input":
-        return _of_a_narrow_sum(op, bound, fmt)
-    return Soundness.FAULTY if _is_clear(op, bound, fmt) else Soundness.DOUBTFUL
+    return judge(op).soundness
 
 
 def working_format(op: OpRecord) -> Format:
     """The narrowest format that the kernel is known to have read, written or computed in."""
-    return narrowest_of(op.dtype, op.effective_format, op.working_format or op.dtype)
+    return _given_format(op) if op.pattern is None else judge(op).format
+
+
+def attributed(op: OpRecord) -> OpRecord:
+    """The record, with its `accumulation` divided between the order of a sum and narrow arithmetic."""
+    split = op.split
+    judged = judge(op) if op.pattern is not None else None
+    # Scalars in the result's own format make a kernel no narrower than any other.
+    if judged and judged.soundness in (Soundness.ROUNDED, Soundness.NARROW) and not judged.by_scalars:
+        return replace(op, split=replace(split, narrow_accumulation=split.accumulation))
+    if get_format(op.working_format).precision >= FP32.precision:
+        return op
+    if get_format(op.dtype).precision >= FP32.precision and op.bound and op.bound.probable <= 1:
+        return op
+    bound = op.bound or op.estimate
+    return replace(op, split=split.with_order_up_to(op.norm * most_by_order(bound.terms if bound else 256)))
+
+
+def is_torchs_own(op: str) -> bool:
+    return op.startswith(("aten.", "c10d."))
 
 
 def is_unique(op: str) -> bool:
     return not any(word in op for word in _NOT_UNIQUE)
+
+
+def may_use_tf32(op: str, on_gpu: bool) -> bool:
+    return on_gpu and is_torchs_own(op) and bool(_PRODUCTS.search(op))
+
+
+def adds_in_its_own_format(op: str, output: str, on_gpu: bool) -> bool:
+    """The kernels that are known to keep the running sum of 16-bit tensors in 16 bits."""
+    return (op in _NARROW_GRADIENTS and output != "grad_input") or (op in _SCANS and on_gpu)
 
 
 def is_negligible(op: OpRecord) -> bool:
@@ -55,7 +164,26 @@ def is_negligible(op: OpRecord) -> bool:
     return op.own.max_abs <= 2 * get_format(op.dtype).eps * typical
 
 
-def _is_within(op: OpRecord, bound: Bound) -> bool:
+def is_wrong_in_small_elements(op: OpRecord) -> bool:
+    """Whether a result is right as a whole, and yet not element by element. Later ops may magnify that."""
+    if op.inside in (Inside.ROUNDS, Inside.NARROW) or op.own.ulp_max <= _MANY_ULPS:
+        return False
+    if op.bound is None:
+        return not op.site.op.startswith("aten.")
+    is_flushed = op.bound.worst_case * op.bound.allowed <= _given_format(op).min_normal  # as hardware may
+    return op.bound.worst_case > 1 and is_negligible(op) and not is_flushed
+
+
+def _given_format(op: OpRecord) -> Format:
+    return narrowest_of(op.dtype, op.effective_format, op.working_format or op.dtype)
+
+
+# ---- Step 1: the bound
+
+
+def _is_within(op: OpRecord, bound: Bound | None, given: Format) -> bool:
+    if bound is None:  # capture makes an estimate wherever an error is unusual, but format 1 has none
+        return op.own.rel <= _MANY_ULPS * given.eps
     if op.bound is None:
         return max(bound.worst_case, bound.probable) <= 2
     if bound.worst_case > 1:
@@ -63,38 +191,61 @@ def _is_within(op: OpRecord, bound: Bound) -> bool:
     return bound.probable <= 2 or op.pattern is None or op.pattern.cancellation <= _ONE_SIGN
 
 
-def _is_clear(op: OpRecord, bound: Bound, fmt: Format) -> bool:
-    """Whether an error beyond its bound can only be a fault."""
-    pattern, narrow = op.pattern, fmt.precision < FP32.precision
-    if op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
+# ---- Step 2: the formats in sight
+
+
+def _by_rounded_arguments(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> Judgement | None:
+    if op.with_rounded_scalars is not None and op.with_rounded_scalars <= 2:
+        return Judgement(Soundness.ROUNDED, min(given, FP32, key=_precision), by_scalars=True)
+    in_sight = given
+    if given is FP32 and may_use_tf32(op.site.op, op.on_gpu):
+        in_sight = _TF32
+    # Rounding moves a result neither in a few places nor by a factor, but tensor cores may cut operands off.
+    is_cut_off = in_sight is _TF32 and pattern.shrunk
+    if pattern.concentrated or (pattern.scaled and not is_cut_off):
+        return None
+    return (
+        Judgement(Soundness.ROUNDED, in_sight) if _rounding_explains(op, bound, pattern, in_sight) else None
+    )
+
+
+def _rounding_explains(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
+    """Whether rounding the tensor arguments to `fmt` moves the result this far."""
+    assumed = get_format(op.dtype if op.bound else op.working_format or op.dtype)
+    if fmt.precision >= assumed.precision:  # the bound has allowed for that already
         return False
-    if pattern is None:
-        return op.bound is not None and bound.worst_case > 1 and not narrow
-    excess = max(bound.worst_case, bound.probable)
-    own = op.site.op.startswith(("aten.", "c10d."))
-    if op.bound is None and own and excess <= _ROUGH and not pattern.scaled:
-        return False  # `grid_sample`, for one, computes its coordinates in 16 bits
-    stagnated = narrow and _stagnates(op, bound, pattern, fmt)
-    if (pattern.concentrated or pattern.scaled) and not stagnated:
-        return True
-    # What is left looks like noise. Another library's kernel may compute in any format.
-    if narrow or not own:
-        return not _fits_narrow_sums(op, bound, pattern, fmt if narrow else BF16)
-    return op.bound is None or bound.worst_case > 1
+    if op.bound is not None:
+        # Both factors of each term move by `u`: alike, by `2 u` of the result, and at random, by `2 u` of the
+        # terms' norm, which is about their absolute sum over the root of their number.
+        return op.own.rel <= 2 * fmt.unit_roundoff * (
+            1 + pattern.cancellation / math.sqrt(max(1, bound.terms))
+        )
+    # An estimate is in proportion to the nudge that made it. That was a whole ULP, and rounding is half.
+    allowed = fmt.unit_roundoff / 2 / (assumed.unit_roundoff * gain_of_a_sum(bound.terms, assumed))
+    return max(bound.worst_case, bound.probable) <= allowed
 
 
-def _of_a_narrow_sum(op: OpRecord, bound: Bound, fmt: Format) -> Soundness:
-    pattern = op.pattern
-    if pattern is None or _fits_narrow_sums(op, bound, pattern, fmt):
-        return Soundness.SOUND
-    # Terms of one sign may come in runs. A partial sum then reaches half of their absolute sum.
-    in_runs = fmt.unit_roundoff * math.sqrt(bound.terms) * pattern.cancellation / 2
-    noise = not (pattern.scaled or pattern.concentrated)
-    return Soundness.DOUBTFUL if noise and op.own.rel <= in_runs else Soundness.FAULTY
+# ---- Step 3: narrow arithmetic out of sight
 
 
-def _fits_narrow_sums(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
-    """Whether rounding each partial sum to `fmt` would cause an error of this size."""
+def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> Format | None:
+    is_16_bit = given.precision < FP32.precision
+    if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
+        return given if _may_be_a_narrow_sum(op, bound, pattern, given) else None
+    if not pattern.is_noise or op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
+        return None
+    for fmt in _HIDDEN:
+        if op.own.rel * _FAR_BELOW >= fmt.unit_roundoff and _rounding_explains(op, bound, pattern, fmt):
+            return fmt
+    # Each of `n` partial sums is off by 0.4 u of itself, on average, which makes 0.3 u sqrt(n) of the result.
+    # In a stranger's kernel, a term that is left out is as likely a reason for noise of that size.
+    if is_16_bit and op.bound is not None and is_torchs_own(op.site.op):
+        return given if op.own.rel <= given.unit_roundoff * math.sqrt(bound.terms) / 2 else None
+    return None
+
+
+def _may_be_a_narrow_sum(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
+    """Whether rounding each partial sum to `fmt` can cause an error of this size."""
     likely = fmt.unit_roundoff * (math.sqrt(bound.terms) + pattern.cancellation)
     return op.own.rel <= likely or _stagnates(op, bound, pattern, fmt)
 
@@ -103,3 +254,36 @@ def _stagnates(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> boo
     """A long sum of terms of one sign stops growing once each is below its last digit."""
     lost = bound.terms * fmt.unit_roundoff
     return op.bound is not None and pattern.cancellation <= _ONE_SIGN and lost > 0.25 and op.own.rel <= lost
+
+
+# ---- Step 4: a fault
+
+
+def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bool:
+    """Whether an error that nothing above explains can only be a fault."""
+    is_16_bit, is_own = given.precision < FP32.precision, is_torchs_own(op.site.op)
+    has_a_shape = pattern.concentrated or pattern.scaled
+    if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
+        # Terms of one sign may come in runs. A partial sum then reaches half of their absolute sum.
+        in_runs = given.unit_roundoff * math.sqrt(bound.terms) * pattern.cancellation / 2
+        return has_a_shape or op.own.rel > in_runs
+    if op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
+        return False
+    if op.bound is None and is_own and max(bound.worst_case, bound.probable) <= _ROUGH and not pattern.scaled:
+        return False  # `grid_sample`, for one, computes its coordinates in 16 bits
+    if has_a_shape and not (is_16_bit and _stagnates(op, bound, pattern, given)):
+        return True
+    if is_16_bit or not is_own:  # another library's kernel may add in any format
+        return not _may_be_a_narrow_sum(op, bound, pattern, given if is_16_bit else BF16)
+    return op.bound is None or bound.worst_case > 1
+
+
+def _without_a_pattern(op: OpRecord, given: Format) -> Soundness:
+    if given.precision >= FP32.precision:
+        return Soundness.FAULTY if op.bound and op.bound.worst_case > 1 else Soundness.DOUBTFUL
+    is_known = adds_in_its_own_format(op.site.op, op.output, op.on_gpu)
+    return Soundness.NARROW if is_known else Soundness.DOUBTFUL
+
+
+def _precision(fmt: Format) -> int:
+    return fmt.precision

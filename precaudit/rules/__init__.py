@@ -8,6 +8,7 @@ from precaudit.rules import (  # noqa: F401  (importing a family registers its r
     convolution,
     ctc,
     elementwise,
+    exact_constants,
     linalg,
     matmul,
     movement,

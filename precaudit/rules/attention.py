@@ -1,19 +1,24 @@
 """The fused attention kernels. None is replayed: they refuse fp64, or accept it and return NaN."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from precaudit.rules.attention_math import Attention
+from precaudit.numerics.bounds import probable
+from precaudit.numerics.formats import FP32
+from precaudit.rules import attention_dropout
+from precaudit.rules.attention_math import SWALLOWING, Attention
 from precaudit.rules.call import Call
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported, register
 from precaudit.rules.sampling import ALL, WORK, Grid, Piece, broadcast_cut, share_out
 
 _GRADIENTS = ("grad_query", "grad_key", "grad_value", "grad_bias")
 _BIASES = ("attn_mask", "attn_bias", "bias")
+_LSE = "logsumexp"
 _GRADS = ("grad_out", "grad_out_")
 _UNSUPPORTED = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale", "k_descale", "v_descale")
 _BOTTOM_RIGHT = 2
@@ -35,8 +40,6 @@ def _offsets(call: Call) -> tuple[Tensor, Tensor] | None:
 
 
 def _attention(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attention:
-    if call.get("dropout_p", default=0) > 0:
-        raise Unsupported("fused attention draws its dropout mask inside the kernel, where it cannot be read")
     mask_type = call.get("custom_mask_type", default=0)
     left, right = (size if size is not None and size >= 0 else None for size in _window(call))
     flash = "varlen" in call.op.base or ("flash" in call.op.base and "cpu" not in call.op.base)
@@ -50,6 +53,8 @@ def _attention(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attention:
         left,
         0 if mask_type or call.get("is_causal") else right,
         k.shape[-2] - q.shape[-2] if flash or mask_type == _BOTTOM_RIGHT else 0,
+        call.args.get("mask"),
+        _dropout(call),
     )
 
 
@@ -59,9 +64,31 @@ def _window(call: Call) -> tuple[int | None, int | None]:
     return call.get("window_size_left"), call.get("window_size_right")
 
 
-def _apply(call: Call, work: Callable[[Attention, Any], Sequence[Tensor | None]]) -> list[Tensor | None]:
-    """Run `work(attention, grad)` in the standard layout, and return its results in the kernel's."""
-    tensors = [call["query"], call["key"], call["value"], call.get(*_GRADS)]
+def _dropout(call: Call) -> float:
+    return call.get("dropout_p", default=0.0)
+
+
+def _spans(offsets: Tensor) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(offsets.tolist())]
+
+
+def _logsumexp_rows(call: Call, stored: Tensor) -> list[Tensor]:
+    """Views of a kernel's log-sum-exp as [..., heads, positions, 1]: one, or one for each packed sequence."""
+    if (offsets := _offsets(call)) is None:
+        queries = call["query"].shape[1 if _positions_first(call) else 2]
+        return [stored if stored.dim() == 4 else stored[..., :queries, None]]
+    spans = _spans(offsets[0])
+    if call.op.base.startswith("_efficient"):  # [sequences, heads, the longest's positions]
+        return [stored[i : i + 1, :, : span.stop - span.start, None] for i, span in enumerate(spans)]
+    by_head = stored.transpose(0, 1) if stored.dim() == 3 else stored[..., None]  # cuDNN has positions first
+    return [by_head[:, span] for span in spans]
+
+
+def _apply(call: Call, work: Callable[..., Sequence[Tensor | None]]) -> list[Any]:
+    """Run `work` in the standard layout, and return its results in the kernel's.
+
+    It gets an `Attention` and, in a backward pass, the gradient, the output and the log-sum-exp.
+    """
     for name in _UNSUPPORTED:
         if call.get(name) is not None:
             raise Unsupported(f"fused attention with {name} has no fp64 reference")
@@ -70,35 +97,57 @@ def _apply(call: Call, work: Callable[[Attention, Any], Sequence[Tensor | None]]
     def swap(t: Any) -> Any:
         return t.transpose(-3, -2) if t is not None and (offsets or _positions_first(call)) else t
 
-    q, k, v, grad = map(swap, tensors)
-    if offsets is None:
-        results = list(work(_attention(call, q, k, v), grad))
-    else:
-        parts = []
-        for queries, keys in zip(*(pairwise(t.tolist()) for t in offsets), strict=True):
-            rows, columns = (..., slice(*queries), ALL), (..., slice(*keys), ALL)
-            parts.append(
-                work(_attention(call, q[rows], k[columns], v[columns]), grad if grad is None else grad[rows])
-            )
-        results = [None if found[0] is None else torch.cat(found, -2) for found in zip(*parts, strict=True)]
-    return [*map(swap, results[:3]), *results[3:]]
+    is_backward = call.op.base.endswith("_backward")
+    q, k, v = (swap(call[name]) for name in ("query", "key", "value"))
+    given = [swap(call.get(*_GRADS)), swap(call["out"])] if is_backward else []
+    totals = _logsumexp_rows(call, call.get(_LSE, "lse")) if is_backward else []
+    spans = zip(*map(_spans, offsets), strict=True) if offsets else [(ALL, ALL)]
+    parts = []
+    for i, (queries, keys) in enumerate(spans):
+        attention = _attention(call, q[..., queries, :], k[..., keys, :], v[..., keys, :])
+        parts.append(work(attention, *(t[..., queries, :] for t in given), *totals[i : i + 1]))
+    if not is_backward:
+        outputs, totals = zip(*parts, strict=True)  # type: ignore[assignment]
+        return [swap(_joined(outputs)), totals]
+    *gradients, bias = map(_joined, zip(*parts, strict=True))
+    return [*map(swap, gradients), bias]
+
+
+def _joined(parts: Sequence[Any]) -> Tensor | None:
+    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(list(parts), -2)
 
 
 def _wants_bias(call: Call) -> bool:
     return bool(call.get("bias_requires_grad") or call.get("grad_input_mask", default=[False])[-1])
 
 
+def _as_stored(call: Call, totals: Sequence[Tensor]) -> Tensor | None:
+    """True log-sum-exps in the layout of the real one.
+
+    Its padding stays as it is. So does the entry of a query that sees no key, which each kernel marks in its
+    own way: 0, or an infinity of either sign.
+    """
+    real = call.args.get("real_logsumexp")
+    if real is None or not real.numel():
+        return None
+    stored = real.to(torch.float64, copy=True)
+    for place, true in zip(_logsumexp_rows(call, stored), totals, strict=True):
+        is_marked = (place == 0) | place.isinf()
+        place.copy_(torch.where((true < -SWALLOWING) & is_marked, place, true))
+    return stored
+
+
 def _forward(call: Call) -> Any:
-    # The log-sum-exp is left as it is: each kernel pads it in its own way, and `_backward` recomputes it.
-    return tuple(_apply(call, lambda attention, _: [attention.forward()]))
+    out, totals = _apply(call, Attention.forward)
+    return out, _as_stored(call, totals)
 
 
-def _forward_into(call: Call) -> None:
-    call["out"].copy_(_forward(call)[0])
+def _forward_into(call: Call) -> Any:
+    call["out"].copy_(_apply(call, Attention.forward)[0])
 
 
 def _backward(call: Call) -> Any:
-    return tuple(_apply(call, lambda attention, grad: attention.backward(grad, bias=_wants_bias(call))))
+    return tuple(_apply(call, partial(Attention.backward, bias=_wants_bias(call))))
 
 
 def _terms(call: Call) -> int:
@@ -106,16 +155,48 @@ def _terms(call: Call) -> int:
 
 
 def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
-    return {
-        "out": Scale(_terms(call), _apply(call, lambda attention, _: [attention.magnitude()])[0], staged=2)
-    }
+    out, totals = _apply(call, partial(Attention.forward, absolute=True))
+    scales = {"out": Scale(_terms(call), out, staged=2)}
+    if (stored := _as_stored(call, totals)) is not None:
+        # It is in fp32, but a 16-bit kernel needs its exponentials only as exact as its own format.
+        rough = call.args.get("roundoff", 0) / probable(_terms(call), FP32)
+        scales[_LSE] = Scale(_terms(call), _exposed(call, {_LSE: stored})[_LSE].abs() + rough)
+    return scales
 
 
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
-    sizes = _apply(
-        call, lambda attention, grad: attention.backward(grad, bias=_wants_bias(call), absolute=True)
-    )
+    sizes = _apply(call, partial(Attention.backward, bias=_wants_bias(call), absolute=True))
     return {name: Scale(_terms(call), size, staged=4) for name, size in zip(_GRADIENTS, sizes, strict=True)}
+
+
+def _with_mask(call: Call) -> Call:
+    if not _dropout(call):
+        return call
+    if _offsets(call) or call["query"].dim() != 4:
+        raise Unsupported(
+            "the dropout mask of packed attention is drawn inside the kernel, and cannot be read"
+        )
+    if call.op.base.endswith("_backward"):
+        return call.replace(mask=attention_dropout.recall(call.get(_LSE, "lse")))
+    return call.replace(mask=attention_dropout.read(call, 1 if _positions_first(call) else 2, _BIASES))
+
+
+def _returned(call: Call, returned: Any) -> dict[str, Any]:
+    if "mask" in call.args:
+        attention_dropout.remember(returned[1], call.args["mask"])
+    roundoff = torch.finfo(returned[0].dtype).eps / 2
+    return {"real_logsumexp": returned[1], "roundoff": roundoff}
+
+
+def _exposed(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The efficient kernel pads its log-sum-exp with infinities. The mask is a result, to be compared."""
+    stored = results.get(_LSE)
+    if stored is not None and stored.dim() == 3 and stored.numel() and not _offsets(call):
+        unpadded = _logsumexp_rows(call, stored)[0][..., 0]
+        results[_LSE] = stored if unpadded.shape == stored.shape else unpadded
+    if "mask" in call.args:
+        results["mask"] = call.args["mask"]
+    return results
 
 
 def _sample(call: Call) -> list[Piece] | None:
@@ -130,33 +211,42 @@ def _sample(call: Call) -> list[Piece] | None:
     else:
         (batch,), heads = share_out([len(q)], count // q.shape[axis]), ALL
     cut = Grid((batch, ALL, heads) if axis == 2 else (batch, heads))
-    cuts = dict.fromkeys(("query", "key", "value", *_GRADS), cut)
+    cuts = dict.fromkeys(("query", "key", "value", "out", *_GRADS), cut)
+    by_head = Grid((batch, heads))
+    cuts |= dict.fromkeys((_LSE, "lse", "real_logsumexp", "mask"), by_head)
     for name in _BIASES:
         if call.get(name) is not None:
             cuts[name] = broadcast_cut(call[name], (batch, heads, ALL, ALL))
-    return [Piece(cuts, {"*": cut})]
+    return [Piece(cuts, {"*": cut, _LSE: by_head})]
 
 
 _KERNELS = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _flash_attention _efficient_attention _cudnn_attention"""
-_UNREAD = ("out", "logsumexp", "lse", "philox_seed", "philox_offset", "rng_state", "unused")
+_SEEDS = ("philox_seed", "philox_offset", "rng_state", "unused")
+"""They stand for the dropout mask, which the reference is given instead."""
 
 # These two are replayed. Rounding their weights explains enough of a narrower format's error to recognise it.
 _PROJECTIONS = ("qkv_weight", "proj_weight")
 register("_native_multi_head_attention", Rule(operands=(*_PROJECTIONS, "query", "key", "value")))
 register("_transformer_encoder_layer_fwd", Rule(operands=(*_PROJECTIONS, "ffn_weight_1", "ffn_weight_2")))
 
-for _name in _KERNELS.split():
-    register(
-        [_name if _name.startswith("_scaled") else f"{_name}_forward"],
-        Rule(_forward, _sample, _scale_forward, ("out", *[None] * 8)),
-    )
-    register([f"{_name}_backward"], Rule(_backward, _sample, _scale_backward, _GRADIENTS, overwrites=_UNREAD))
-register("torch_attn._varlen_attn", Rule(_forward, None, _scale_forward, ("out", None, None)))
-register(
-    "torch_attn._varlen_attn_backward", Rule(_backward, None, _scale_backward, _GRADIENTS, overwrites=_UNREAD)
+_FORWARD = Rule(
+    _forward,
+    _sample,
+    _scale_forward,
+    ("out", _LSE, *[None] * 7),
+    resolve=_with_mask,
+    drawn=_returned,
+    exposes=_exposed,
+    follows=("mask",),
 )
+_BACKWARD = Rule(_backward, _sample, _scale_backward, _GRADIENTS, resolve=_with_mask, overwrites=_SEEDS)
+for _name in _KERNELS.split():
+    register([_name if _name.startswith("_scaled") else f"{_name}_forward"], _FORWARD)
+    register([f"{_name}_backward"], _BACKWARD)
+register("torch_attn._varlen_attn", _FORWARD)
+register("torch_attn._varlen_attn_backward", _BACKWARD)
 register(
     "torch_attn._varlen_attn_out _flash_attention_forward_no_dropout_inplace",
     Rule(_forward_into, None, _scale_forward, (None,), overwrites=("out",)),

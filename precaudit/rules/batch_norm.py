@@ -47,31 +47,51 @@ def _momentum(call: Call) -> float:
     return call.get("momentum", "exponential_average_factor")
 
 
+def _epsilon(call: Call) -> float:
+    return call.get("eps", "epsilon")
+
+
 def _forward(call: Call) -> Any:
-    args = (call.get(name) for name in ("input", "weight", "bias", *RUNNING))
-    out, mean, invstd = torch.ops.aten.native_batch_norm(
-        *args, _training(call), _momentum(call), call.get("eps", "epsilon")
+    x, weight, bias = (call.get(name) for name in ("input", "weight", "bias"))
+    if _training(call):
+        running = (call.get(name) for name in RUNNING)
+        return torch.ops.aten.native_batch_norm(
+            x, weight, bias, *running, True, _momentum(call), _epsilon(call)
+        )
+    # CUDA's fp64 kernel takes this root in fp32. What each kernel saves here, backward does not need.
+    mean, invstd = _statistics(call, None)
+    out = (x - mean).mul_(invstd if weight is None else invstd * per_channel(weight, x))
+    return (out if bias is None else out.add_(per_channel(bias, x)),)
+
+
+def _backward_in_eval(call: Call) -> Any:
+    x, weight, grad = call["input"], call["weight"], call.get("grad_out", "grad_output")
+    mean, invstd = _statistics(call, None)
+    gain = invstd if weight is None else invstd * per_channel(weight, x)
+    wanted = call.get("output_mask", default=[True] * 3)
+    return (
+        grad * gain if wanted[0] else None,
+        (x - mean).mul_(grad).sum(other_dims(x)) * invstd.view(-1) if wanted[1] else None,
+        grad.sum(other_dims(x)) if wanted[2] else None,
     )
-    # In eval mode each kernel saves something else, and backward reads the running statistics instead.
-    return (out, mean, invstd) if _training(call) else (out,)
 
 
 def _backward(call: Call) -> Any:
+    if not _training(call):
+        return _backward_in_eval(call)
     saved = call["save_mean"], call.get("save_invstd", "save_var")
-    if not _training(call):  # CUDA would prefer its saved copy of the running statistics, which has no shadow
-        saved = (call["input"].new_empty(0),) * 2
     return torch.ops.aten.native_batch_norm_backward(
         call.get("grad_out", "grad_output"),
         *(call[name] for name in ("input", "weight", *RUNNING)),
         *saved,
-        _training(call),
-        call.get("eps", "epsilon"),
+        True,
+        _epsilon(call),
         call.get("output_mask", default=[True] * 3),
     )
 
 
 def _statistics(call: Call, saved: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
-    x, eps = call["input"], call.get("eps", "epsilon")
+    x, eps = call["input"], _epsilon(call)
     if not _training(call):
         saved = call["running_mean"], (call["running_var"] + eps).rsqrt()
     assert saved is not None

@@ -23,7 +23,7 @@ def _with_gradient(call: Call) -> tuple[Tensor, Tensor]:
     return torch.where(loss.isinf() & (call.args["returned"] == 0), 0, loss), gradient
 
 
-def _returned(returned: Any) -> dict[str, Tensor]:
+def _returned(call: Call, returned: Any) -> dict[str, Tensor]:
     return {"returned": returned[0]}
 
 

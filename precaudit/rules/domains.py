@@ -21,7 +21,7 @@ Confine = Callable[[Call], dict[str, Any]]
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _LAYOUTS = frozenset(
-    """offsets offs lengths input_lengths target_lengths sorter pivots LU_pivots cum_seq_q cum_seq_k
+    """offsets lengths input_lengths target_lengths sorter pivots LU_pivots cum_seq_q cum_seq_k
     cu_seqlens_q cu_seqlens_k cu_seq_q cu_seq_k seqused_k seqlen_k block_table""".split()  # noqa: SIM905
 )
 
@@ -122,6 +122,7 @@ def addresses(op: Signature, name: str, tensor: Tensor) -> bool:
     """Whether a kernel may find its way through memory by this argument, which has no simple range.
 
     The shadow has to take the real one. Of another library's kernel, that may be any tensor of indices.
+    A grouped product's `offs` is not one: its reference only slices by it, so a shadow may route otherwise.
     """
     return tensor.dtype in _INDEX_TYPES and (name in _LAYOUTS or op.namespace not in ("aten", "prims"))
 

@@ -92,7 +92,15 @@ for _name, _operands in _OPERANDS.items():
         [name for name in (_name, f"{_name}_") if hasattr(torch.ops.aten, name)],
         Rule(_reference, _sample, _scale if _linear else None, ignores=_unscaled, operands=_operands),
     )
-register(
-    "_grouped_mm",
-    Rule(lambda call: grouped(call["self"], call["mat2"], call["offs"]), operands=("self", "mat2")),
-)
+
+
+def _grouped(call: Call) -> Tensor:
+    out = grouped(call["self"], call["mat2"], call["offs"])
+    return out if call["bias"] is None else out + call["bias"]
+
+
+def _scale_grouped(call: Call, results: Results) -> dict[str, Scale]:
+    return {"out": Scale(max(1, call["self"].shape[-1]), _grouped(absolute(call)), staged=1)}
+
+
+register("_grouped_mm", Rule(_grouped, scale=_scale_grouped, operands=("self", "mat2")))

@@ -47,7 +47,7 @@ def _keep(call: Call) -> float:
     return 1.0 if call["train"] is False else 1 - call["p"]
 
 
-def _mask(returned: Any) -> dict[str, torch.Tensor]:
+def _mask(call: Call, returned: Any) -> dict[str, torch.Tensor]:
     return {"mask": returned[1]}
 
 

@@ -44,8 +44,10 @@ class Rule:
     """Names of the returned values. None marks a saved mean or the like: `_1` by position, with no record."""
     resolve: Callable[[Call], Call] | None = None
     """Rewrites the real call first: defaults that depend on its dtype, flags that fp64 does not take."""
-    drawn: Callable[[Any], dict[str, Tensor]] | None = None
-    """Takes from the real result the random draws that the reference needs as extra arguments."""
+    drawn: Callable[[Call, Any], dict[str, Any]] | None = None
+    """Takes from the real result what the reference needs as extra arguments, such as random draws."""
+    exposes: Callable[[Call, dict[str, Tensor]], dict[str, Tensor]] | None = None
+    """Changes what counts as the results: it may cut off padding, or add a draw that the kernel hides."""
     split: Callable[[Call], list[Call]] | None = None
     """Splits an op over lists of tensors into one call for each position."""
     writes: Callable[[Call], tuple[str, ...]] | None = None
@@ -85,7 +87,7 @@ class Rule:
             for name in [name for name, t in found.items() if name[0] == "_" and _torch.has_memory(t)]:
                 if _torch.storage_id(found[name]) in given:
                     del found[name]
-        return found
+        return self.exposes(call, found) if self.exposes else found
 
 
 _rules: dict[str, Rule] = {}

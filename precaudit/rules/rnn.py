@@ -11,6 +11,7 @@ from precaudit.rules.call import Call, tensors_in
 from precaudit.rules.registry import Rule, Unsupported, register
 
 _RELU, _TANH, _LSTM, _GRU = range(4)
+_GATES = {_RELU: 1, _TANH: 1, _LSTM: 4, _GRU: 3}
 Read = Callable[[Tensor], Tensor] | None
 
 
@@ -73,6 +74,15 @@ def _one_layer(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return out.unflatten(0, x.shape[:2]), hy.view(h.shape), cy.view(c.shape)
 
 
+def _shaped(call: Call, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Under autocast, cuDNN's weights and biases arrive as columns: slices of one flat buffer."""
+    rows = _GATES[call["mode"]] * call["hidden_size"]
+    matrices = [weight.reshape(rows, -1) for weight in weights[:2]]
+    biases = [bias.reshape(rows) for bias in weights[2:4]] if len(weights) >= 4 else []
+    projection = [weights[-1].reshape(-1, call["hidden_size"])] if len(weights) % 2 else []
+    return [*matrices, *biases, *projection]
+
+
 def _all_layers(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
     if call["dropout"] > 0 and call["train"] and call["num_layers"] > 1:
         raise Unsupported("the RNN kernel draws its dropout masks inside, where they cannot be read")
@@ -86,7 +96,7 @@ def _all_layers(call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
     ends = []
     for layer in range(call["num_layers"]):
         for i in range(layer * directions, (layer + 1) * directions):
-            weights = call["weight"][i * stride : (i + 1) * stride]
+            weights = _shaped(call, call["weight"][i * stride : (i + 1) * stride])
             c = call["cx"][i] if call["mode"] == _LSTM else None
             ends.append(_direction(call, x, sizes, weights, call["hx"][i], c, i % directions == 1))
         x = torch.cat([end[0] for end in ends[-directions:]], 1)
@@ -124,6 +134,7 @@ def _all_layers_backward(call: Call) -> Any:
 
 _OUTPUTS = ("out", "hy", "cy", None, None)
 _UNREAD = ("output", "hy_", "cy_", "workspace", "reserve", "weight_buf", "dropout_state")
+"""What the kernel keeps for itself. It is of use only with the inputs that made it, so those are taken."""
 _LAYER = (
     "grad_input",
     "grad_weight_ih",

@@ -12,6 +12,8 @@ from precaudit.rules.registry import Rule, Unsupported, register
 # The values of `torch.nn.functional.ScalingType`.
 _TENSOR, _ROW, _1X16, _1X32, _1X128, _128X128 = range(6)
 _BLOCK = {_1X16: 16, _1X32: 32, _1X128: 128, _128X128: 128}
+_NOT_SWIZZLED, _CUBLAS_TILES = range(2)
+"""Of `SwizzleType`. Its other layouts have as many scales, so nothing but their number tells them apart."""
 _UNKNOWN = "its scales are laid out in a way for which there is no fp64 reference"
 
 
@@ -50,8 +52,10 @@ def _biased(out: Tensor, call: Call) -> Tensor:
 def _inferred(rows: Tensor, scale: Tensor, narrow: bool) -> Tensor:
     """The first version of the op tells the recipe from a scale's dtype and shape, here [rows, blocks]."""
     count, terms = rows.shape
+    if narrow and torch.version.hip is not None:  # which of its layouts ROCm expects depends on the GPU
+        raise Unsupported(_UNKNOWN)
     if narrow:
-        return _decoded(rows, scale, _1X32, swizzled=torch.version.hip is None)
+        return _decoded(rows, scale, _1X32, swizzled=True)
     if scale.numel() == 1 or scale.shape in ((count, 1), (count,)):
         return _decoded(rows, scale, _ROW, False)
     if scale.shape == (count, _up(terms, 128)):
@@ -84,14 +88,16 @@ def _scaled(call: Call) -> Tensor:
     return torch.where(misses[0] <= misses[1], times, over)
 
 
-def _fp8_result(returned: Any) -> dict[str, Tensor]:
+def _fp8_result(call: Call, returned: Any) -> dict[str, Tensor]:
     return {"fp8_result": returned} if returned.element_size() == 1 else {}
 
 
 def _by_recipes(call: Call, side: str, rows: Tensor) -> Tensor:
     swizzles = [*call[f"swizzle_{side}"], 0, 0]
     for scale, recipe, swizzle in zip(call[f"scale_{side}"], call[f"recipe_{side}"], swizzles, strict=False):
-        rows = _decoded(rows, scale, recipe, bool(swizzle))
+        if swizzle not in (_NOT_SWIZZLED, _CUBLAS_TILES) or recipe not in (_TENSOR, _ROW, *_BLOCK):
+            raise Unsupported(_UNKNOWN)
+        rows = _decoded(rows, scale, recipe, swizzle == _CUBLAS_TILES)
     return rows
 
 

@@ -132,7 +132,9 @@ def _problems(
 
     serious = [finding for finding in findings(trace) if finding.severity is not Severity.NOTE]
     for finding in serious:
-        if (finding.severity is Severity.ERROR or finding.kind == "miscompiled") and counts(finding.site):
+        if (
+            finding.severity is Severity.ERROR or finding.kind in ("miscompiled", "hidden_precision")
+        ) and counts(finding.site):
             yield finding.site.place, str(finding)
     ops = [op for op in trace.ops if counts(op.site)]
     for op in ops:

@@ -354,10 +354,12 @@ def test_the_guards_replay(state, hooked):
 
 
 def test_the_replay_gives_no_gradient_to_weights_outside_the_model():
+    scripted = getattr(torch.jit, "script", lambda module: module)  # torch 2.16 has no TorchScript
+
     def gradients(guarded):
         torch.manual_seed(0)
         helper, scale = nn.Linear(6, 6), torch.ones(6, requires_grad=True)
-        model = nn.Sequential(Stepping(lambda: (helper(X) * scale).sum()), torch.jit.script(nn.Linear(1, 1)))
+        model = nn.Sequential(Stepping(lambda: (helper(X) * scale).sum()), scripted(nn.Linear(1, 1)))
         with precaudit.guard(model, folder=None, quiet=True) if guarded else nullcontext() as guard:
             (model(X).sum() + float("inf")).backward()
         assert not guarded or not guard.incidents[0].record.error

@@ -11,6 +11,7 @@ from cuda_kit import (
     traced,
     train,
 )
+from standin import expect_on_a_gpu
 
 import precaudit
 
@@ -54,7 +55,8 @@ def test_a_kernel_without_an_fp64_form_has_a_rule(name):
     assert registered(signature(getattr(getattr(torch.ops, namespace), op).default))
 
 
-def test_an_fp8_product_follows_its_results_scale():
+def test_an_fp8_product_follows_its_results_scale(request):
+    expect_on_a_gpu(request, "cuda", "_scaled_mm ignores scale_result")
     torch.manual_seed(0)
     a, b = torch.randn(2, 16, 16, device="cuda").to(torch.float8_e4m3fn)
     one, four = torch.tensor([1.0, 4.0], device="cuda")

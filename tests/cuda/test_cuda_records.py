@@ -55,7 +55,7 @@ def figures(device, dtype, **options):
     assert not run.unaudited, reasons(run)
     ops = {f"{i} {op.site.op}": asdict(op) for i, op in enumerate(run.ops)}
     for op in ops.values():
-        del op["node"], op["site"]
+        del op["node"], op["site"], op["on_gpu"]
         if op["bound"] and dtype is not torch.float32:  # a GPU's 16-bit products are allowed other roundings
             op["bound"] = op["bound"]["terms"]
     seen = {f"{i} {o.name}": asdict(o.value) for i, o in enumerate(run.record.observations)}

@@ -12,6 +12,7 @@ from common import gap
 from recorded import measure_op
 from safetensors import safe_open
 from stand_ins import visible
+from standin import expect_on_a_gpu
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
@@ -80,13 +81,15 @@ def heads(device, *, swapped=False, kv_heads=4):
     "backend",
     ["flash", "flash_grouped", "efficient", "efficient_bias", pytest.param("cudnn", marks=real_gpu)],
 )
-def test_scaled_dot_product_kernels(backend, causal, device):
+def test_scaled_dot_product_kernels(backend, causal, device, request):
     def function(q, k, v, bias=None):
         if "flash" in backend:
             return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=0.2)[0]
         kernel = getattr(aten, f"_scaled_dot_product_{backend.partition('_')[0]}_attention")
         return kernel(q, k, v, bias, True, 0.0, causal, scale=0.2)[0]
 
+    if backend == "efficient_bias" and causal:
+        expect_on_a_gpu(request, device, "it leaves a part of the bias's gradient unwritten")
     inputs = heads(device, kv_heads=2 if "grouped" in backend else 4)
     inputs += [torch.randn(3, 4, 64, 128).to(inputs[0])] if "bias" in backend else []
     mask = visible(64, 128, lower_right="flash" in backend, causal=causal)
@@ -127,13 +130,6 @@ def test_efficient_attention_aligns_its_mask(mask_type, device):
 
     mask = visible(64, 128, lower_right=mask_type == 2, causal=mask_type)
     check(function, plain_attention(mask, swapped=True), heads(device, swapped=True), "attention")
-
-
-def test_dropout_inside_attention_is_listed(device):
-    inputs = heads(device)
-    with precaudit.trace(quiet=True) as run:
-        aten._scaled_dot_product_flash_attention(*inputs, 0.1)
-    assert not run.ops and "dropout mask" in run.unaudited[0].reason
 
 
 def test_attention_holds_no_whole_score_matrix(monkeypatch):

@@ -68,6 +68,8 @@ def flat(tensors):
 
 
 def check(name, way, device, **options):
+    if (name, way) == ("adagrad", "fused") and device == "cuda" and torch.__version__ < "2.12":
+        pytest.skip("this torch has no fused Adagrad for CUDA")
     run, real, shadow = train(name, way, device, **options)
     assert device != "cpu" or torch.equal(real, train(name, way, device, traced=False, **options)[1])
     true = train(name, "loop", device, wide=True, traced=False, clip=options.get("clip", False))[1]

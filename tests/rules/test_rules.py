@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from op_cases import CASES, DTYPES, KEPT_IN_16_BITS
 from recorded import measure_op
+from standin import expect_on_a_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -69,7 +70,9 @@ def pair(name, dtype):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [pair(name, dtype) for name in CASES for dtype in DTYPES])
-def test_case(name, dtype, device):
+def test_case(name, dtype, device, request):
+    if name == "avg_pool-channels_last":
+        expect_on_a_gpu(request, device, "avg_pool2d's backward with padding is wrong in channels-last")
     case, seeds = CASES[name], seeds_for(name, dtype, device)
     run, results, shadows = traced(name, dtype, device)
     whole = traced(name, dtype, device, exhaustive=True)[0]
@@ -93,7 +96,9 @@ def test_case(name, dtype, device):
             op.output,
             op.effective_format,
         )
-        for field in ("own", "total") if case.even else ():
+        # CUDA adds an image's loss atomically, so that each run has an error of its own.
+        repeats = device == "cpu" or "nll_loss2d_forward" not in op.site.op
+        for field in ("own", "total") if case.even and repeats else ():
             estimate, truth = getattr(part, field).rel, getattr(op, field).rel
             assert truth / 2 <= estimate <= truth * 2, (op.site.op, op.output, field, part.own.measured)
 

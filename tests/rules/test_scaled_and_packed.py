@@ -114,4 +114,4 @@ def test_attention_over_packed_sequences(window):
         out.square().sum().backward()
         assert gap(run.shadow(out), true) < 1e-13 and gap(run.shadow(inputs.grad), wide.grad) < 1e-13
     records = [op for op in run.ops if "varlen" in op.site.op]
-    assert len(records) == 4 and all(op.bound.probable <= 1 for op in records) and not run.unaudited
+    assert len(records) == 5 and all(op.bound.probable <= 1 for op in records) and not run.unaudited

@@ -113,7 +113,7 @@ class Audit:
         if rule.resolve and rule.moves:
             _await_copy(self.call, results)
         if rule.drawn:
-            self.call = self.call.replace(**rule.drawn(returned))
+            self.call = self.call.replace(**rule.drawn(self.call, returned))
         states = {name: provenance.memory.state(real) for name, real in results.items()}
         own = None if self.patching else self._measure(results)
         shadows = {} if provenance.own_only else self._replay(results, states)
@@ -123,12 +123,16 @@ class Audit:
         arguments, read = self._arguments, self._read
         if self.replay and self.replay.forced:
             self.taint |= Taint.FORCED.value
-        for name, real in results.items():
-            state, role = states[name], self._role(name, real)
+        roles = {name: self._role(name, real) for name, real in results.items()}
+        # A kernel's own draw, such as a dropout mask, comes first: its other results are computed from that.
+        for name in sorted(results, key=lambda name: roles[name] is not Role.DRAW) if rule.drawn else results:
+            real, state, role = results[name], states[name], roles[name]
             key = provenance.wrote(
                 real, state, self.site, role, self.inputs, arguments, name, self.taint, read
             )
             self.suspect.nodes.append(key)
+            if role is Role.DRAW:
+                self.inputs = (*self.inputs, key)
             if self.following and name == first:
                 self.following.written(real, state)
             for flag in self.replay.flags if self.replay else ():

@@ -28,11 +28,12 @@ from precaudit.capture.shadow.provenance import Provenance
 from precaudit.emulate import state as emulation
 from precaudit.emulate.emulator import is_emulated
 from precaudit.records.graph import Role
-from precaudit.records.ops import IN_A_GRAPH, NO_FP64, WHILE_EMULATING, Phase, Site
+from precaudit.records.ops import IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
 from precaudit.rules.random import DRAWS_INSIDE
 
 _NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
+_NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
 _MUL, _RECORD_STREAM = torch.ops.aten.mul.Tensor, torch.ops.aten.record_stream.default
 _NUMBERS = frozenset((bool, int, float, complex))
 _DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from the real draw"
@@ -290,13 +291,15 @@ class Tracer(_torch.QuickMode):
     def _open(self, info: OpInfo, args: Any, kwargs: Any) -> Any:
         func = info.op.func
         tensors = tensors_in([*args, *kwargs.values()])
-        if not all(map(_torch.has_memory, tensors)):
-            call = Call.bind(func, args, kwargs)
-            return self._unshadowed(
-                info, call, self._site(info, call, tensors), tensors, func(*args, **kwargs)
-            )
-        kernel = info.kernel or ("CPU" if tensors[0].is_cpu else "CUDA")
-        return self._inside(_torch.call_kernel, func, kernel, args, kwargs)
+        kernel = info.kernel or ("CPU" if all(tensor.is_cpu for tensor in tensors) else "CUDA")
+        is_dense = all(map(_torch.has_memory, tensors))
+        # Calling a kernel that is not there would crash the interpreter.
+        if is_dense and (info.kernel or _torch.has_kernel(func, kernel)):
+            return self._inside(_torch.call_kernel, func, kernel, args, kwargs)
+        call, why = Call.bind(func, args, kwargs), _NO_KERNEL if is_dense else _NOT_DENSE
+        return self._unshadowed(
+            info, call, self._site(info, call, tensors), tensors, func(*args, **kwargs), why
+        )
 
     def _inside(self, work: Callable[..., Any], *args: Any) -> Any:
         """Do an op's work with the mode back on, so that the ops it is made of are audited."""

@@ -54,6 +54,7 @@ _SELECTING = ("slice", "select", "transpose", "permute", "diagonal", "unfold")
 _FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _WRITTEN_IN_OPS = ("_c10d_functional", "_c10d_functional_autograd", "fsdp", "_dtensor")
 _COMPOSITE, _EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+_FOR_ANY_DEVICE = _EXPLICIT, "CompositeExplicitAutogradNonFunctional", _COMPOSITE
 
 
 @cache
@@ -80,7 +81,7 @@ def _way(op: Signature) -> tuple[Way, str]:
     if op.namespace == "c10d":
         return Way.COLLECTIVE, ""
     if op.namespace in _WRITTEN_IN_OPS:
-        return Way.OPEN, next((key for key in (_EXPLICIT, _COMPOSITE) if _torch.has_kernel(func, key)), "")
+        return Way.OPEN, next((key for key in _FOR_ANY_DEVICE if _torch.has_kernel(func, key)), "")
     # A composite arrives whole only where autograd is off. Its C++ kernel is what would have run.
     kernels = [key for key in (_COMPOSITE, _EXPLICIT, "CPU", "CUDA") if _torch.has_kernel(func, key)]
     if kernels == [_COMPOSITE] and (op.namespace == "aten" or not registered(op)):

@@ -5,7 +5,7 @@ function, by the module that its entry names. The tests read `current()` before,
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -23,10 +23,17 @@ class Method:
     owner: Any
     name: str
 
+    @property
+    def exists(self) -> bool:
+        return self.owner is not None and hasattr(self.owner, self.name)
+
     def current(self) -> object:
-        return vars(self.owner).get(self.name)
+        return None if self.owner is None else vars(self.owner).get(self.name)
 
     def wrapped(self, wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Where this torch lacks the function, nothing is wrapped, and `proofs.py` says what that costs."""
+        if not self.exists:
+            return nullcontext()
         original = getattr(self.owner, self.name)
         wrapper = wrap(original)
         _torch.never_compile(wrapper, callees=self is not MODULE_CALL)

@@ -7,8 +7,8 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from functools import cache
 from types import FrameType
@@ -113,12 +113,26 @@ class _Thread(threading.local):
         """What that reference has passed to `watch`."""
         self.inductor = False
         """Inductor has launched kernels since a region last cleared this."""
+        self.kernels = 0
+        """How many kernels are running whose results are accounted for, whatever they launch."""
         self.paused_at: tuple[int, int] | None = None
         """The backward pass and the node of a region, while the mode is off for that node."""
         self.places: dict[int, Place] | None = None
         """A worker thread numbers its autograd nodes from zero again, so it needs a table of its own."""
         self.made: list[tuple[weakref.ref[torch.Tensor], Place]] | None = None
         """On one of autograd's own threads, while it builds a graph: results that are about to get a node."""
+
+    @property
+    def is_in_a_kernel(self) -> bool:
+        return self.kernels > 0 or self.paused_at is not None
+
+    @contextmanager
+    def in_a_kernel(self) -> Iterator[None]:
+        self.kernels += 1
+        try:
+            yield
+        finally:
+            self.kernels -= 1
 
 
 class Locator:

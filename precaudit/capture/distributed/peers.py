@@ -58,8 +58,7 @@ class Peers:
         for method in patches.NCCL_CALLS:
             stack.enter_context(method.wrapped(partial(self._following_nccl, method.name)))
         for method in patches.PEER_BROADCASTS:
-            if method.current() is not None:
-                stack.enter_context(method.wrapped(self._following_broadcast))
+            stack.enter_context(method.wrapped(self._following_broadcast))
 
     def _following_nccl(self, name: str, original: Callable[..., None]) -> Callable[..., None]:
         """These write to tensors that they are given, perhaps the inputs, so the shadows are taken first."""

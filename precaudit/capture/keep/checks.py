@@ -14,7 +14,7 @@ from precaudit.capture.measure.reference import Cut, Found
 from precaudit.numerics.formats import FP32, Format, format_of
 from precaudit.numerics.stats import norms
 from precaudit.records.reproducer.kept import Check
-from precaudit.records.soundness import NARROW_SUMS
+from precaudit.records.soundness import adds_in_its_own_format
 from precaudit.rules.call import Call, is_inexact
 from precaudit.rules.decisions import is_ranking, picked
 from precaudit.rules.registry import Results, Rule
@@ -37,7 +37,7 @@ def expected(call: Call, rule: Rule, results: Results) -> Iterator[Expected]:
         if found.scale is None:
             allowed, norm = _estimated(call, whole, rule, results, name, true)
         else:
-            allowed, norm = _bounded(call, rule, real, found)
+            allowed, norm = _bounded(call, rule, name, real, found)
         # As in `soundness`, an error is negligible while it is a few roundings of a typical element.
         negligible = 2 * _format(real).eps * _norm(_size(true))
         allowed = allowed.clamp_min(negligible / math.sqrt(true.numel()))
@@ -53,7 +53,7 @@ def expected(call: Call, rule: Rule, results: Results) -> Iterator[Expected]:
                 yield _choices(call, whole.call, rule, results, name)
 
 
-def _bounded(call: Call, rule: Rule, real: Tensor, found: Found) -> tuple[Tensor, float]:
+def _bounded(call: Call, rule: Rule, name: str, real: Tensor, found: Found) -> tuple[Tensor, float]:
     """The worst-case bound of each element, and twice the probable bound of all, as `columns` has them."""
     assert found.scale is not None
     fmt, terms = _format(real), max(1, found.scale.terms)
@@ -67,7 +67,7 @@ def _bounded(call: Call, rule: Rule, real: Tensor, found: Found) -> tuple[Tensor
         and (read := settings.operand_format(call.op.name, real.device.type))
     ):
         hidden = 2 * read.eps  # either operand may be truncated
-    elif call.op.name in NARROW_SUMS and working.precision < FP32.precision:
+    elif adds_in_its_own_format(call.op.name, name, real.is_cuda) and working.precision < FP32.precision:
         hidden = working.unit_roundoff * math.sqrt(terms)
     final = floor + size * fmt.unit_roundoff
     probable = 2 * final + magnitude * (spread + hidden / math.sqrt(terms))
@@ -82,10 +82,11 @@ def _estimated(
     terms, fmt = sensitivity.terms(call, real), reference.working_format(call, real)
     if rule.operands and fmt is FP32:
         fmt = settings.operand_format(call.op.name, real.device.type) or fmt
-    typical = sensitivity.allowed([whole], rule, results, name, terms, fmt)
-    if typical is None:
+    rows = sensitivity.allowed([whole], rule, results, name, terms, fmt)
+    if rows:
+        typical = torch.stack(list(rows.values())).abs().sum(0)
+    else:
         typical = sensitivity.allowance(torch.zeros_like(_size(true)), true, terms, fmt)
-    typical = typical.abs()
     return 8 * typical.nan_to_num(math.inf, math.inf), 2 * _norm(_size(typical))
 
 

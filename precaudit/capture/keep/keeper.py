@@ -63,7 +63,7 @@ class Keeper:
         self, site: Site, nodes: tuple[int, ...], judged: Soundness, draft: Callable[[], Draft]
     ) -> None:
         """Keep the first call at each place that is doubtful, and the first that is faulty."""
-        if judged <= self._worst.get(site.place, Soundness.SOUND):
+        if judged <= self._worst.get(site.place, Soundness.NARROW):
             return
         self._worst[site.place] = judged
         # Healthy runs have doubtful kernels too, and those must leave room for a fault that comes later.
@@ -107,7 +107,7 @@ class Keeper:
         waiting, self.waiting = self.waiting, {}
         positions = {key: i for i, kept in enumerate(self.kept) for key in kept.nodes}
         for op in ops if waiting or positions else ():
-            if op.node in waiting and (judged := soundness(op)) is not Soundness.SOUND:
+            if op.node in waiting and (judged := soundness(op)).is_suspect:
                 self.keep_fault(op.site, (op.node,), judged, waiting[op.node])
             elif op.node in positions and op.inside is Inside.ROUNDS:
                 self.kept[positions[op.node]] = _excused(self.kept[positions[op.node]], op.output)

@@ -128,7 +128,7 @@ def _refuse_what_no_script_repeats(subject: Subject) -> None:
     call, rule = subject.call, subject.rule
     if subject.before is None:
         raise Overwritten(f"{call.op.name} had overwritten its inputs when the fault showed")
-    if rule.drawn and not call.op.base.startswith("_scaled_mm"):
+    if rule.drawn and not call.op.base.startswith("_scaled_mm") and call.get("dropout_p", default=1):
         raise Inexpressible(f"{call.op.name} draws random numbers, so another run gives another result")
     if not has_one_answer(call):
         raise Inexpressible(f"{call.op.name} has several right answers, so fp64's says little")

@@ -128,8 +128,8 @@ class Deferred:
         rows, fmt, terms = found.rows, reference.working_format(call, result.like), 0
         if found.scale is None and reference.is_unusual(whole.measure(rows["real"], rows["exact"]), fmt):
             allowed = sensitivity.allowed([cut], self.rule, reals, result.name, result.terms, fmt)
-            if allowed is not None:
-                rows["allowed"], terms = allowed, result.terms
+            if allowed:
+                rows, terms = rows | allowed, result.terms
         if result.shadow is not None:
             rows["shadow"] = result.shadow
         found = Found(result.selector, rows, found.scale)

@@ -15,6 +15,10 @@ _ONE_ELEMENT = 4
 """One element may be this many times beyond an allowance that is meant for the typical one."""
 _FEWEST = 16
 """Fewer errors than this can line up with the result, or have one outlier, by chance."""
+_GROUPS, ENOUGH = 16, 128
+"""With eight elements in each group, the groups' means explain an eighth of noise, on average."""
+_MOST = 0.5
+"""Of the squared error."""
 
 
 def examined(op: OpRecord, sample: Sample) -> OpRecord:
@@ -24,6 +28,9 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     error.masked_fill_(difference(rows["real"], round_to(rows["exact"], sample.format)) == 0, 0)
     if "allowed" in rows:
         op = replace(op, estimate=_estimate(sample, error.abs(), rows["allowed"].abs()))
+    if "scalars" in rows:
+        wider = _estimate(sample, error.abs(), rows["allowed"].abs() + rows["scalars"].abs())
+        op = replace(op, with_rounded_scalars=max(wider.worst_case, wider.probable))
     bound = op.bound or op.estimate
     if bound is None or max(bound.worst_case, bound.probable) <= 1:
         return op
@@ -32,7 +39,14 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     if op.bound:
         scale = torch.maximum(scale, exact.abs())
     cancellation = float(ratio(_norm(scale), _norm(exact))) if op.bound else 1.0
-    return replace(op, pattern=Pattern(cancellation, _is_scaled(error, exact), is_concentrated(error, scale)))
+    return replace(op, pattern=pattern_of(error, exact, is_concentrated(error, scale), cancellation))
+
+
+def pattern_of(error: Tensor, true: Tensor, concentrated: bool, cancellation: float = 1.0) -> Pattern:
+    along = _cosine(error, true)
+    scaled = along * along > _MOST
+    is_noise = len(error) >= ENOUGH and not (scaled or concentrated or _follows_the_result(error, true))
+    return Pattern(cancellation, scaled, concentrated, scaled and along < 0, is_noise)
 
 
 def _estimate(sample: Sample, error: Tensor, allowed: Tensor) -> Bound:
@@ -44,13 +58,21 @@ def _estimate(sample: Sample, error: Tensor, allowed: Tensor) -> Bound:
     return Bound(sample.terms, float(worst), float(probable), sample.locate(int(position)), limit)
 
 
-def _is_scaled(error: Tensor, exact: Tensor) -> bool:
-    """Whether, in the elements that are off most, one factor accounts for most of the error."""
+def _cosine(error: Tensor, exact: Tensor) -> float:
+    """Its square is the share of the error that one factor on the result accounts for."""
     error = error.nan_to_num(0, 0, 0)
     if int(error.count_nonzero()) < _FEWEST:
+        return 0.0
+    return float((error / _norm(error)) @ (exact / _norm(exact)))
+
+
+def _follows_the_result(error: Tensor, true: Tensor) -> bool:
+    """Whether results of about one size are off in one direction, as by another formula."""
+    length = len(true) // _GROUPS
+    if len(true) < ENOUGH or len(true.unique()) < ENOUGH:
         return False
-    cosine = (error / _norm(error)) @ (exact / _norm(exact))
-    return bool(cosine.square() > 0.5)
+    groups = error[torch.argsort(true)][: _GROUPS * length].view(_GROUPS, length)
+    return bool(groups.mean(1).square().mean() > _MOST * groups.square().mean())
 
 
 def is_concentrated(error: Tensor, scale: Tensor) -> bool:

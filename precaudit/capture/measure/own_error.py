@@ -114,7 +114,8 @@ class OwnError:
         real = self.results[name]
         watched: Whole | Watch | None = None
         if shadow is not None and shadow is not real and self._is_sampled(name):
-            if real.is_cpu:
+            # For another library's op the host waits, so that it can look closer while the inputs are there.
+            if real.is_cpu or self.call.op.namespace != "aten":
                 watched = whole.measure(real, shadow, self.builder.twins)
             else:
                 watched = Watch(real, shadow, self.staging)
@@ -220,11 +221,11 @@ class OwnError:
             return sample
         terms = sensitivity.terms(self.call, real)
         allowed = sensitivity.allowed(cuts, self.rule, self.results, name, terms, fmt)
-        if allowed is None:
+        if not allowed:
             return sample
-        if allowed.shape != found.rows["exact"].shape:
-            allowed = found.selector(allowed)
-        rows = found._replace(rows={**found.rows, "allowed": allowed})
+        if allowed["allowed"].shape != found.rows["exact"].shape:
+            allowed = {key: found.selector(row) for key, row in allowed.items()}
+        rows = found._replace(rows=found.rows | allowed)
         again = reference.sample(
             sample.site, sample.node, name, rows, real, shadow, self.call, sample.step > 1
         )

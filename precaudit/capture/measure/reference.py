@@ -308,6 +308,7 @@ def sample(
         verified=rows["real"] is not rows["exact"],
         narrowing=call is not None and call.op.base in _CASTS and fmt.precision < FP32.precision,
         working_format=working_format(call, real) if call else fmt,
+        on_gpu=not real.is_cpu and call is not None and not rule_for(call.op).elementwise,
     )
 
 

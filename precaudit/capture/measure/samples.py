@@ -46,6 +46,7 @@ class Sample:
     terms: int = 0
     """With a row of what is "allowed": the guessed length of the op's sums."""
     inside: Inside | None = None
+    on_gpu: bool = False
     length: int = field(init=False)
     """Elements in each row."""
 

@@ -1,14 +1,16 @@
 """What rounding an op's inputs does to its results. It stands in for a bound where none is derived."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from precaudit.capture.measure import reference
-from precaudit.numerics.formats import FP32, FP64, Format, accumulator_for
-from precaudit.numerics.rounding import difference
+from precaudit.numerics.bounds import gain_of_a_sum
+from precaudit.numerics.formats import FP32, FP64, Format
+from precaudit.numerics.rounding import difference, round_to
 from precaudit.numerics.stats import norms
 from precaudit.rules.call import Call, is_inexact
 from precaudit.rules.registry import Results, Rule
@@ -62,22 +64,39 @@ def allowance(movement: Tensor, exact: Tensor, terms: int, fmt: Format) -> Tenso
     """
     each = movement + exact.abs().nan_to_num(0, 0, 0) * fmt.unit_roundoff
     typical = norms(each.nan_to_num(0, 0, 0).reshape(1, -1))[0] / math.sqrt(each.numel())
-    gain = 1 + math.sqrt(terms) * accumulator_for(fmt).unit_roundoff / fmt.unit_roundoff
-    return (each + typical + fmt.min_subnormal) * gain
+    return (each + typical + fmt.min_subnormal) * gain_of_a_sum(terms, fmt)
 
 
 def allowed(
     cuts: list[reference.Cut], rule: Rule, results: Results, name: str, terms: int, fmt: Format
-) -> Tensor | None:
-    """The `allowance` of the measured elements of one result."""
+) -> dict[str, Tensor]:
+    """Rows for the measured elements of one result: what is "allowed", and what rounded "scalars" add.
+
+    There are none if the nudged inputs are refused, or give another shape.
+    """
     piece, call = next(c for c in cuts if reference.selector_of(c.piece, name) is not None)
     try:
         exact = reference.evaluate(call, rule, results)
-        movement = movements(call, rule, results, exact, fmt)[name]
-    except (RuntimeError, KeyError):  # the nudged inputs are refused, or give another shape
-        return None
-    found = allowance(movement, exact[name], terms, fmt)
-    return piece.trim(torch.complex(found, found) if exact[name].is_complex() else found)
+        rows = {
+            "allowed": allowance(movements(call, rule, results, exact, fmt)[name], exact[name], terms, fmt)
+        }
+        for rounded in _with_a_scalar_rounded(call, fmt):
+            moved = _distance(reference.evaluate(rounded, rule, results)[name], exact[name])
+            rows["scalars"] = rows["scalars"] + moved if "scalars" in rows else moved
+    except (RuntimeError, KeyError):
+        return {}
+    is_complex = exact[name].is_complex()
+    return {key: piece.trim(torch.complex(row, row) if is_complex else row) for key, row in rows.items()}
+
+
+def _with_a_scalar_rounded(call: Call, fmt: Format) -> Iterator[Call]:
+    """One at a time, since a kernel may round only some. `1 - beta2` loses 10 bits if `beta2` is in fp32."""
+    fmt = fmt if fmt.precision < FP32.precision else FP32
+    for name, value in call.args.items():
+        if isinstance(value, float) and math.isfinite(value):
+            rounded = float(round_to(torch.tensor(value, dtype=torch.float64, device="cpu"), fmt))
+            if rounded != value:
+                yield call.replace(**{name: rounded})
 
 
 def _nudged(tensor: Tensor, direction: float, fmt: Format) -> Tensor:

@@ -14,7 +14,8 @@ from precaudit.capture.measure.examine import examined
 from precaudit.capture.measure.samples import READ_AS, Sample, padded
 from precaudit.numerics.formats import dtype_name
 from precaudit.numerics.stats import correct_bits
-from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms, with_narrow_part
+from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms
+from precaudit.records.soundness import attributed
 
 _HEALTHY = Symptoms()
 _BATCH = 1 << 17
@@ -89,10 +90,11 @@ def _record(s: Sample, row: dict[str, Sequence[float]]) -> OpRecord:
         node=s.node,
         working_format=s.working_format.name,
         inside=s.inside,
+        on_gpu=s.on_gpu,
     )
     if s.terms or (op.bound and max(worst, probable) > 1):
         op = examined(op, s)
-    return with_narrow_part(op)
+    return attributed(op)
 
 
 def _symptoms(row: Sequence[float], whole: float) -> Symptoms:

@@ -16,7 +16,7 @@ from precaudit.capture.regions.graphs import Graph
 from precaudit.capture.regions.reference import Reference
 from precaudit.capture.regions.region import Region
 from precaudit.capture.regions.results import Results
-from precaudit.records.ops import COMPILED_GRAPH
+from precaudit.records.ops import COMPILED_GRAPH, UNKNOWN_TORCH
 
 if TYPE_CHECKING:
     from precaudit.capture.dispatch.mode import Tracer
@@ -25,6 +25,7 @@ _NO_GRAPH = (
     "the ops behind these compiled kernels are not known: torch.compile did not make them, or their forward "
     "pass ran before the trace"
 )
+_UNKNOWN_WRAPPER = f"{UNKNOWN_TORCH}: a compiled graph's kernels were not found, so they are not checked"
 _PACKAGE = "an AOTInductor package does not keep the ops behind its kernels; check torch.compile of the model"
 
 
@@ -54,13 +55,23 @@ class CompiledGraphs:
             if callback is None and _torch.is_dispatching(self.tracer):
                 found = _torch.graph_about_to_run()
                 with self._lock:
-                    if found is not None and id(found.kernel) not in self._replaced:
+                    if found is not None and found.kernel is None:
+                        self._lost()
+                    elif (
+                        found is not None
+                        and found.kernel is not None
+                        and id(found.kernel) not in self._replaced
+                    ):
                         self._replaced[id(found.kernel)] = found.kernel, found.kernel.cell_contents
                         graph = Graph(self.tracer, found.module)
                         found.kernel.cell_contents = self._as_region(graph, found.kernel.cell_contents)
             return prologue(callback)
 
         return entering
+
+    def _lost(self) -> None:
+        builder = self.tracer.builder
+        builder.unaudited(builder.site(COMPILED_GRAPH, self.tracer.locator.place()), _UNKNOWN_WRAPPER)
 
     def _as_region(self, graph: Graph, kernel: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
         def run(inputs: list[Any]) -> Any:
@@ -82,7 +93,8 @@ class CompiledGraphs:
             results, given = Results(self.tracer, Reference(COMPILED_GRAPH, launch), site, ()), list(inputs)
             with self.tracer.observer.observing(COMPILED_GRAPH):
                 results.read(value for value in given if isinstance(value, Tensor))
-            with _torch.with_modes([mode for mode in _torch.active_modes() if mode is not self.tracer]):
+            others = [mode for mode in _torch.active_modes() if mode is not self.tracer]
+            with _torch.with_modes(others), self.tracer.locator.thread.in_a_kernel():
                 returned = launch(compiled, inputs, *args, **kwargs)
             results.adopt(_torch.tree_leaves([returned, given]), reason)
             return returned

@@ -156,7 +156,7 @@ def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not any(name.startswith("__compiled_fn") for name in frame.f_code.co_names):
         frame = frame.f_back
-    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+    while frame is not None and frame.f_code.co_name != _torch.COMPILED_FUNCTION:
         yield frame
         frame = frame.f_back
 

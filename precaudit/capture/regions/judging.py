@@ -1,30 +1,31 @@
-"""Whether a kernel's results differ from those of its reference by more than rounding can explain."""
+"""Measuring how far a kernel's results are from its reference's, and how far rounding moves those."""
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from precaudit.capture.measure import examine
 from precaudit.capture.measure.whole import Whole, flattened
 from precaudit.capture.regions.noise import Noise
 from precaudit.capture.regions.reference import Trial
-from precaudit.numerics.formats import FP32, FP64, Format, format_of
+from precaudit.numerics.formats import BF16, FP32, FP64, Format, format_of
 from precaudit.numerics.rounding import difference
-from precaudit.records.ops import Inside
+from precaudit.records.ops import Inside, Pattern
+from precaudit.records.soundness import as_inside, judge_region, soundness_of
 from precaudit.rules.call import is_inexact
 
 _ALIKE = 2.5
 """Two sound kernels' errors against the shadow are within this factor, unless a decision has flipped."""
-_WORSE = Inside.ROUNDS, Inside.UNSTABLE, Inside.DIFFERS
 _RUNS = 6
 _EXPLAINED = 2
-_FAULTY_WIDE, _FAULTY_NARROW = 16, 4
-"""Multiples of the noise's effect. Between these and `_EXPLAINED`, a result is doubtful."""
 _ALONG = 0.1
+_STRAY = 16 * BF16.unit_roundoff
+"""More than many roundings to the narrowest format that a kernel may hide."""
 _MASK = 2.0**13
 """Masks are -10,000 or lower. Beside one, no error of the other elements would show."""
 _CHUNK = 1 << 17
@@ -67,6 +68,8 @@ class Pair:
     """Between the real result and the reference's."""
     allowed: Distance = _NOTHING
     inside: Inside = Inside.ROUNDS
+    narrow: Format | None = None
+    """If it is `NARROW` inside: the format whose noise it has."""
 
     @property
     def off(self) -> Distance:
@@ -120,7 +123,7 @@ def most_telling(pairs: list[Pair]) -> list[Pair]:
     """One for each result: the whole, unless the part without its mask was judged worse."""
     found: dict[str, Pair] = {}
     for pair in pairs:
-        if pair.name not in found or _WORSE.index(pair.inside) > _WORSE.index(found[pair.name].inside):
+        if pair.name not in found or soundness_of(pair.inside) > soundness_of(found[pair.name].inside):
             found[pair.name] = pair
     return list(found.values())
 
@@ -138,8 +141,15 @@ def suspects(pairs: list[Pair], working: Format) -> list[Pair]:
     ]
 
 
-def settle(pairs: list[Pair], trial: Trial, cotangents: dict[int, Tensor] | None, working: Format) -> bool:
-    """Judge suspects by what noise does to the reference. Returns whether the noise was `unsure`."""
+def settle(
+    pairs: list[Pair],
+    trial: Trial,
+    cotangents: dict[int, Tensor] | None,
+    working: Format,
+    *,
+    is_custom: bool = False,
+) -> bool:
+    """Have suspects judged by what noise does to the reference. Returns whether the noise was `unsure`."""
     spreads, unsure = [_NOTHING] * len(pairs), False
     # Most gaps of gradients are flips in the forward pass, and noise there alone takes half the time.
     quick = [] if cotangents is None else [Noise(0, in_backward=False)]
@@ -152,12 +162,27 @@ def settle(pairs: list[Pair], trial: Trial, cotangents: dict[int, Tensor] | None
             pair.allow(spreads[i], _EXPLAINED)
         if all(pair.off.over(pair.allowed) <= 1 for pair in pairs):
             break
-    faulty = _FAULTY_WIDE if working.precision >= FP32.precision else _FAULTY_NARROW
     for pair in pairs:
-        excess = pair.off.over(pair.allowed)
-        if excess > 1:
-            pair.inside = Inside.DIFFERS if excess * _EXPLAINED > faulty else Inside.UNSTABLE
+        pattern = _pattern(pair) if is_custom and pair.real.is_floating_point() else None
+        excess, gap = pair.off.over(pair.allowed), pair.relative(pair.off)
+        judged = judge_region(excess, gap, working, pattern, pair.real.is_cuda)
+        pair.inside = as_inside(judged.soundness)
+        pair.narrow = judged.format if pair.inside is Inside.NARROW else None
     return unsure
+
+
+def _pattern(pair: Pair) -> Pattern:
+    kept = pair.twin.isfinite() if pair.ignored is None else ~pair.ignored
+    true = pair.twin.detach()[kept].double()
+    error = (pair.real.detach()[kept].double() - true).nan_to_num(0, 0, 0)
+    # Rounding hits a sum that cancels hardest, but never by much of the largest element.
+    stray = pair.off.peak > _STRAY * pair.size.peak and examine.is_concentrated(error, true.abs())
+    # Elements that are nearly equal are rounded alike, which would look like a fault.
+    if len(true) < 2 or true.abs().std() <= _STRAY * true.abs().mean():
+        return Pattern(1.0, False, stray)
+    pattern = examine.pattern_of(error, true, stray)
+    has_a_shape = len(true) >= examine.ENOUGH and not pattern.is_noise
+    return replace(pattern, scaled=pattern.scaled or has_a_shape)
 
 
 def narrowest(dtypes: set[torch.dtype]) -> Format:

@@ -59,7 +59,7 @@ class Noise(_torch.QuickMode):
             for i, (part, wide) in enumerate(parts):
                 results = rule.results(part, returned[i : i + 1] if rule.split and returned else returned)
                 if rule.drawn:
-                    wide = wide.replace(**rule.drawn(returned))
+                    wide = wide.replace(**rule.drawn(wide, returned))
                 for name, exact in reference.evaluate(wide, rule, results).items() if results else ():
                     if name in results and is_inexact(results[name]):
                         self._shake(results[name], exact, part)

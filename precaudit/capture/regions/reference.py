@@ -14,6 +14,7 @@ from precaudit.capture.regions.ambient import Ambient
 from precaudit.capture.regions.barrier import Barrier
 from precaudit.capture.regions.copies import Copies
 from precaudit.capture.regions.draws import Drawn, InductorDraws
+from precaudit.numerics.formats import Format
 from precaudit.records.ops import Site
 
 OUTPUT, INPUT, GRADIENT = "output", "input", "gradient"
@@ -46,6 +47,7 @@ class Reference:
         self.refusal: str | None = None
         self.cleared: dict[str, float] = {}
         """For each result, the relative gap that noise was last seen to explain."""
+        self.narrow_noise: dict[str, tuple[Format, float]] = {}
         self.doubtful: dict[str, float] = {}
         self.faulty: dict[str, Narrowed | None] = {}
 

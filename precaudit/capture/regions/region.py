@@ -61,7 +61,7 @@ class Region:
         others = [mode for mode in _torch.active_modes() if mode is not self.tracer]
         thread = self.tracer.locator.thread
         thread.inductor = False
-        with _torch.with_modes([*others, spy] if self.reference.compiled else others):
+        with _torch.with_modes([*others, spy] if self.reference.compiled else others), thread.in_a_kernel():
             returned = kernel()
         outputs = _torch.tree_leaves(returned)
         backward.attach(differentiable(outputs, self.inputs))

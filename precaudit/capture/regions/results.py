@@ -14,7 +14,6 @@ from precaudit.capture.regions import judging
 from precaudit.capture.regions.copies import NOT_DENSE, Copies
 from precaudit.capture.regions.judging import Pair
 from precaudit.capture.regions.reference import GRADIENT, INPUT, Reference, Trial
-from precaudit.capture.regions.systematic import may_be_rounding
 from precaudit.capture.shadow import memory
 from precaudit.numerics.formats import Format
 from precaudit.records.graph import Fused, Role
@@ -63,6 +62,8 @@ class Results:
                     self.provenance.read(part, self.site)
                 self._given[_torch.storage_id(part)] = state.node
                 self._taint |= state.taint
+        if self.tracer.devices.used:  # now, or what the kernel writes would seem to have been there before it
+            self.provenance.doubts.look()
 
     def mirror(self, copy: Tensor, source: Tensor) -> None:
         states = self.provenance.memory
@@ -181,6 +182,10 @@ class Results:
             cleared = pair.floor.plus(pair.size, reference.cleared.get(pair.name, 0.0))
             if pair.off.over(cleared) <= 1:
                 pair.allowed = cleared
+            elif (narrow := reference.narrow_noise.get(pair.name)) and pair.relative(pair.off) <= 2 * narrow[
+                1
+            ]:
+                pair.inside, pair.narrow = Inside.NARROW, narrow[0]
             elif pair.name in reference.faulty and pair.off.over(pair.allowed) > 1:
                 pair.inside = Inside.DIFFERS
             elif (
@@ -193,14 +198,14 @@ class Results:
         if not unknown:
             return
         with _torch.with_modes([]), torch.no_grad():
-            unsure = judging.settle(unknown, trial, cotangents, working)
+            unsure = judging.settle(unknown, trial, cotangents, working, is_custom=not reference.compiled)
             wrong = [pair for pair in unknown if pair.inside is Inside.DIFFERS]
-            for pair in () if reference.compiled else wrong:
-                pair.inside = Inside.UNSTABLE if may_be_rounding(pair) else pair.inside
             found = reference.narrow(trial, cotangents is not None, self.builder.site) if wrong else None
         for pair in unknown:
             if pair.inside is Inside.ROUNDS:  # as a rule, and not by the one decision that noise has flipped
                 reference.cleared[pair.name] = min(pair.relative(pair.allowed), 2 * pair.relative(pair.off))
+            elif pair.narrow is not None:
+                reference.narrow_noise[pair.name] = pair.narrow, pair.relative(pair.off)
             elif pair.inside is Inside.UNSTABLE or (found.unsure if found else unsure):
                 pair.inside, reference.doubtful[pair.name] = Inside.UNSTABLE, pair.relative(pair.off)
             else:
@@ -244,7 +249,7 @@ class Results:
         found = measuring.Found(selector, {"real": selector(pair.real), "exact": selector(exact)}, None)
         shadow = None if self.provenance.own_only else pair.shadow
         sample = measuring.sample(site, key, "out", found, pair.real, shadow, None, thin=False)
-        self.builder.add_sample(replace(sample, inside=pair.inside, working_format=working))
+        self.builder.add_sample(replace(sample, inside=pair.inside, working_format=pair.narrow or working))
 
     def _words(self, name: str) -> str:
         kind, position = name.split()

@@ -55,7 +55,7 @@ class Injector(_torch.QuickMode):
                         self.keys[node] = number, i, name
                 weights = {n: w for n in results if (w := self._weights.get((number, i, n)))}
                 if weights:
-                    drawn = part.replace(**rule.drawn(own)) if rule.drawn else part
+                    drawn = part.replace(**rule.drawn(part, own)) if rule.drawn else part
                     self._inject(cuts or reference.cut(drawn, rule, True), rule, results, weights)
         return returned
 

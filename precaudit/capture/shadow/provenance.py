@@ -20,7 +20,7 @@ _LARGEST_SOURCE = 1 << 27
 """Of a storage with more bytes than this, only the part that is read first is summarised."""
 
 REINTERPRETED = "it uses a tensor's bits as another dtype, so the shadow restarts from the real values"
-OPAQUE = "it reads a fused kernel's internal result, such as a log-sum-exp, which has no shadow"
+OPAQUE = "it reads a fused kernel's internal result, such as its workspace, which has no shadow"
 
 
 class Provenance:

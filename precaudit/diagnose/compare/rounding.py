@@ -110,20 +110,22 @@ class Rounding:
         )
 
     def _narrow_accumulator(self) -> Outcome | None:
-        """The formats are the same, but one run alone has a kernel whose sums lose more than its result."""
-        narrow = [[op for op in ops if adds_narrowly(op)] for ops in self.ops]
+        """The formats are the same, but one run alone has a kernel that loses more than its result does."""
         for index, run in ((1, self.b), (0, self.a)):
-            shared = {op.site.op for op in self.ops[1 - index]}
-            places = {(op.site.module, op.site.phase) for op in narrow[1 - index]}
-            for op in narrow[index]:
-                if op.site.op not in shared and (op.site.module, op.site.phase) not in places:
-                    name = accuracy.narrowest(op).name
-                    return Outcome(
-                        f"the mathematics is the same, and a kernel of run {run.label} adds up in {name}",
-                        Origin(run.label, op.site),
-                        f"its own error is {op.own.rel:.1e}, more than any order of fp32 additions explains",
-                        "If the gap matters, give this kernel an fp32 accumulator.",
-                    )
+            others = self.ops[1 - index]
+            places = {(op.site.module, op.site.phase) for op in others if adds_narrowly(op)}
+            # Which of two calls of one narrow kernel is beyond the threshold is chance.
+            shared = {op.site.op for op in others if op.split.narrow_accumulation > op.split.output_rounding}
+            for op in filter(adds_narrowly, self.ops[index]):
+                if op.site.op in shared or (op.site.module, op.site.phase) in places:
+                    continue
+                name = accuracy.narrowest(op).name
+                return Outcome(
+                    f"the mathematics is the same, and a kernel of run {run.label} adds up in {name}",
+                    Origin(run.label, op.site),
+                    f"its own error is {op.own.rel:.1e}, more than any order of fp32 additions explains",
+                    "If the gap matters, give this kernel an fp32 accumulator.",
+                )
         return None
 
     def _reordered(self) -> Outcome:

@@ -12,7 +12,7 @@ from precaudit.numerics.formats import FP32, Format, accumulator_for, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Node
 from precaudit.records.ops import Bound, Inside, OpRecord, Phase
-from precaudit.records.soundness import Soundness, soundness, working_format
+from precaudit.records.soundness import Soundness, is_torchs_own, judge, soundness, working_format
 
 _NORMS = ("linalg_vector_norm", "norm")
 _FELT_IN_A_STEP = 0.01
@@ -27,13 +27,17 @@ def inaccurate(flow: Flow) -> Iterator[Finding]:
     yield from (_faulty(flow, fault) for fault in faulty.values() if fault.certain)
     for op in flow.trace.ops:
         if op.node in flow.nodes and flow.nodes[op.node].fused:
+            if op.inside is Inside.NARROW:
+                yield from _narrow_inside(flow, op)
             continue
         if op.nonfinite or not 0 < op.own.rel < math.inf or (op.node in faulty and faulty[op.node].certain):
             continue
         if saturates(op):
             yield _saturated(flow, op)
-        elif soundness(op) is not Soundness.SOUND and squares_overflow(op, inputs):
+        elif soundness(op).is_suspect and squares_overflow(op, inputs):
             yield _overflowed_inside(flow, op, inputs.largest(op))
+        elif soundness(op) in (Soundness.ROUNDED, Soundness.NARROW) and not _is_a_narrow_sum(op):
+            yield from _narrow_inside(flow, op)
         elif op.bound is None:
             fmt = working_format(op)
             if _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):
@@ -82,12 +86,32 @@ def describe(fault: Fault, node: Node) -> str:
 def mend(fault: Fault) -> str:
     if fault.fused:
         return fused.mend(fault.fused)
-    if fault.site.op.startswith(("aten.", "c10d.")):
+    if is_torchs_own(fault.site.op):
         return (
             "Suspect the kernel: try contiguous inputs, another dtype or another release of torch, and "
             "report it to its authors."
         )
     return "Suspect the kernel: check its code for this dtype and shape, or use plain PyTorch in its place."
+
+
+def _is_a_narrow_sum(op: OpRecord) -> bool:
+    """Its accumulator has the format of one of its tensors, so nothing about it is hidden."""
+    return op.bound is not None and working_format(op) is get_format(op.working_format) is not FP32
+
+
+def _narrow_inside(flow: Flow, op: OpRecord) -> Iterator[Finding]:
+    judged, name = judge(op), working_format(op).name
+    if op.effective_format == name != format_name(op):  # `hidden_precision` reports that
+        return
+    if judged.by_scalars:
+        how, remedy = f"It rounds its scalar arguments to {name}", "If that matters, use the unfused ops."
+    else:
+        how = f"Its error is noise of the size that arithmetic in {name} makes"
+        remedy = f"If that matters, make the kernel compute in {format_name(op)} throughout."
+    is_strange = judged.soundness is Soundness.NARROW and not is_torchs_own(op.site.op)
+    problem = f"{how}: {subject(op)} is {off_by(op.own.rel)}.{consequence(flow, op.node, op.own.rel)}"
+    severity = Severity.WARNING if is_strange else Severity.NOTE
+    yield at(op, "hidden_precision", severity, problem, remedy, error=op.own.rel)
 
 
 def _overflowed_inside(flow: Flow, op: OpRecord, largest: float) -> Finding:

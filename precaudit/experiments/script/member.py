@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from precaudit.errors import PrecauditError
+from precaudit.errors import PrecauditError, describe
 from precaudit.experiments.script import signals
 from precaudit.experiments.script.roster import FOLDER, Entry, Roster
 from precaudit.records.destination import Progress
@@ -267,5 +267,4 @@ def _described(error: BaseException) -> str:
         return f"exit status {error.code}"
     if isinstance(error, signals.Terminated):
         return str(error)
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+    return describe(error)

@@ -12,6 +12,9 @@ import precaudit
 from precaudit import UsageError, register_rule
 
 _numbers = itertools.count()
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 def custom(function, mutates=()):
@@ -193,6 +196,7 @@ def test_a_module_in_a_branch_of_cond_gets_its_gradient():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript():
     def function(x):
         return (x * 0.3 + 1).sin() * x
@@ -208,6 +212,7 @@ def test_torchscript():
     "ignore::DeprecationWarning", "ignore::FutureWarning", "error::torch.jit.TracerWarning"
 )
 @pytest.mark.parametrize("block", [lambda model: precaudit.trace(model, quiet=True), precaudit.guard])
+@needs_torchscript
 def test_torchscript_records_only_the_users_ops(block):
     def ops(model):
         return [node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()]
@@ -222,6 +227,7 @@ def test_torchscript_records_only_the_users_ops(block):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_torchscript_with_constants_runs_for_the_first_time_inside_a_trace():
     def function(x):
         return x / 3 + 0.1
@@ -232,7 +238,10 @@ def test_torchscript_with_constants_runs_for_the_first_time_inside_a_trace():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda m: torch.jit.freeze(torch.jit.script(m))])
+@needs_torchscript
+@pytest.mark.parametrize(
+    "convert", [lambda m: torch.jit.script(m), lambda m: torch.jit.freeze(torch.jit.script(m))]
+)
 def test_check_models_compares_what_a_torchscript_module_returns(convert):
     model, x = net().eval(), data()[0]
     assert precaudit.check_models(model, convert(model), x).verdict == "identical"
@@ -285,6 +294,7 @@ def test_only_the_users_own_global_hooks_make_a_compiled_module_warn():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_a_module_can_be_scripted_inside_a_trace():
     model, x = net(), data()[0]
     with precaudit.trace(model, quiet=True):

@@ -90,7 +90,10 @@ def test_a_wrong_kernel_is_found(fault, phase, dtype):
 
 def test_narrow_arithmetic_inside_is_not_called_a_fault():
     diff, _ = against_plain(silu_kernel(forward=lambda x, s: x.half() * s.half()))
-    assert diff.verdict == "undetermined" and "Narrower arithmetic" in str(diff)
+    assert diff.verdict == "reduced_precision" and "arithmetic in fp16" in diff.findings[0].message
+    assert [(finding.kind, finding.severity) for finding in diff.findings] == [
+        ("hidden_precision", "warning")
+    ]
 
 
 def test_the_reference_changes_no_bit():
@@ -201,7 +204,8 @@ def test_the_kernel_runs_once_whatever_its_error():
     calls = []
     kernel = function(lambda ctx, x: calls.append(1) or x.bfloat16().sin().float(), None, torch.sin)
     run = traced_call(lambda: kernel.apply(data()[0]))
-    assert calls == [1] and not kinds(run)
+    assert calls == [1] and kinds(run) == [("hidden_precision", "autograd.Kernel")]
+    assert "bf16" in run.findings[0].message
 
 
 def test_another_formula_is_a_fault_though_it_is_close():

@@ -13,8 +13,8 @@ from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.kernels import describe
 from precaudit.diagnose.jumps import KINKED
 from precaudit.records.graph import Role, Taint
-from precaudit.records.ops import COMPILED_GRAPH, OTHER_PATH, RAN_EAGERLY, Inside, OpRecord
-from precaudit.records.soundness import is_negligible, working_format
+from precaudit.records.ops import COMPILED_GRAPH, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
+from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 
 _USUAL = 64
 """A healthy run's error is at most this many unit roundoffs of its narrowest format, or times the other's."""
@@ -94,6 +94,9 @@ class OuterTerms:
         run = way.run
         if compiled := other_path(run, RAN_EAGERLY):
             return compiled
+        if unseen := next((gap for gap in run.unaudited if gap.reason.startswith(UNKNOWN_TORCH)), None):
+            remedy = "Upgrade precaudit, or use a release of torch that it supports."
+            return Clue(Doubt.UNAUDITED, "", Origin(run.label, unseen.site), unseen.reason, remedy=remedy)
         listed = {gap.site.place for gap in run.unaudited if not gap.reason.startswith(OTHER_PATH)}
         for ref in sorted(way.cone):
             node = run.node(ref)
@@ -123,9 +126,8 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
     run = way.run
     if not way.unusual or way.error / way.roundoff <= _USUAL * other.error / other.roundoff:
         return None
-    if op := next(
-        filter(wrong_in_small_elements, map(run.ops.get, sorted(way.cone - way.faults.keys()))), None
-    ):
+    unfaulted = (run.ops[ref] for ref in sorted(way.cone - way.faults.keys()) if ref in run.ops)
+    if op := next(filter(is_wrong_in_small_elements, unfaulted), None):
         said = (
             f"Its small elements are off by up to {op.own.ulp_max:.1e} ULP, which later ops may magnify: the "
             f"run's results are off by {way.error:.1e}, and the other run's by {other.error:.1e}."
@@ -144,17 +146,6 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
             said = f"its results are off by {way.error:.1e}, and the other run's by {other.error:.1e}"
             return Clue(Doubt.UNEXPLAINED, run.label, Origin.at(run, ref) if node.unexplained else None, said)
     return None
-
-
-def wrong_in_small_elements(op: OpRecord | None) -> bool:
-    """Whether a result is right as a whole, and yet not element by element."""
-    if op is None or op.inside is Inside.ROUNDS or op.own.ulp_max <= _USUAL:
-        return False
-    if op.bound is None:
-        return not op.site.op.startswith("aten.")
-    # Hardware may flush subnormal numbers to zero.
-    flushed = op.bound.worst_case * op.bound.allowed <= working_format(op).min_normal
-    return op.bound.worst_case > 1 and is_negligible(op) and not flushed
 
 
 def unaudited_at(run: Run, ref: Ref) -> Clue:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from precaudit.diagnose import accuracy
-from precaudit.diagnose.compare.clues.kernels import wrong_in_small_elements
 from precaudit.diagnose.compare.rounding import adds_narrowly
 from precaudit.diagnose.faults import faults
 from precaudit.diagnose.findings import findings
@@ -16,7 +15,7 @@ from precaudit.records.file import ARRAY_FIELDS
 from precaudit.records.findings import Severity
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site
-from precaudit.records.soundness import working_format
+from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Kind, Observation, Value
 
@@ -54,7 +53,7 @@ def likeness(trace: TraceRecord) -> Likeness:
         ((step.summarised, step.evaluating, step.switched, step.frozen) for step in trace.steps),
     )
     details = _digest(map(_details, trace.nodes.values()))
-    if faults(trace) or any(map(wrong_in_small_elements, trace.ops)):
+    if faults(trace) or any(map(is_wrong_in_small_elements, trace.ops)):
         return Likeness(program, details, None)
     crossing = (ops.get(seen.node or -1) for seen in trace.observations if seen.kind in _BOUNDARIES)
     return Likeness(program, details, np.array([_error(op) for op in crossing]))
