@@ -13,6 +13,7 @@ from precaudit.errors import TraceFileError
 from precaudit.records import outputs
 from precaudit.records.destination import HEADER, RECORDS, TRACE
 from precaudit.records.plain import plain
+from precaudit.records.sealing import without_indices
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Observation, Value
 from precaudit.records.windows import traced_steps
@@ -63,7 +64,8 @@ class _Values:
 
 
 def _members(trace: TraceRecord) -> dict[str, bytes]:
-    trace = replace(trace, kept=[kept.to_save() for kept in trace.kept])
+    ops = [without_indices(op) for op in trace.ops]
+    trace = replace(trace, ops=ops, kept=[kept.to_save() for kept in trace.kept])
     values = _Values()
     body = {name: [values.observation(seen) for seen in getattr(trace, name)] for name in OBSERVATION_LISTS}
     body["steps"] = plain(traced_steps(trace))

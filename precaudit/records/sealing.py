@@ -6,13 +6,15 @@ generated token. `docs/file-format.md` says what is left of each.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from precaudit.numerics import digests, waves
 from precaudit.records.graph import Argument, Node, Role
+from precaudit.records.ops import Bound, ErrorStats, OpRecord
+from precaudit.records.soundness import soundness
 from precaudit.records.trace import Step
 from precaudit.records.values import WHOLE, Array, Kind, Observation, Value
 
@@ -29,7 +31,8 @@ def sealed(
     observations: Sequence[Observation], nodes: Nodes, steps: Sequence[Step]
 ) -> tuple[list[Observation], Nodes]:
     """What is sealed already stays as it is."""
-    derived, copies = _derived(nodes), _copies(nodes)
+    derived, stores = _derived(nodes), _stores(observations, nodes)
+    copies = _copies(nodes, {seen.node for seen in stores})
     calls = defaultdict(list)
     for seen in observations:
         if seen.kind is Kind.INPUT:
@@ -40,7 +43,7 @@ def sealed(
         if seen.kind is Kind.BOUNDARY and seen.node not in derived:
             if _width(value) > FEW:
                 found.append(replace(seen, value=replace(value, positions=None)))
-        elif value.sealed or value.real is None or not _is_data(seen, nodes, derived, copies):
+        elif value.sealed or value.real is None or not (seen in stores or _is_data(seen, derived, copies)):
             found.append(seen)
         elif seen.kind is Kind.INPUT:
             call, training = calls[seen.site.step, seen.call], steps[seen.site.step].backward
@@ -51,7 +54,26 @@ def sealed(
     return found, _without_tokens(nodes, (seen.node for call in calls.values() for seen in call))
 
 
-def _is_data(seen: Observation, nodes: Nodes, derived: set[int], copies: set[int]) -> bool:
+def without_indices(op: OpRecord) -> OpRecord:
+    """The record as it may be shared: only a kernel that is suspect keeps the place of its worst element.
+
+    Many results are zero, or largest, at the place that a token or a label names, and so is much of what is
+    computed from them. No graph shows all of those, since a one-hot row may come from before the trace.
+    """
+    if soundness(op).is_suspect:
+        return op
+
+    def stats(found: ErrorStats) -> ErrorStats:
+        return replace(found, worst_index=())
+
+    def bound(found: Bound | None) -> Bound | None:
+        return found and replace(found, index=())
+
+    total = op.total and stats(op.total)
+    return replace(op, own=stats(op.own), total=total, bound=bound(op.bound), estimate=bound(op.estimate))
+
+
+def _is_data(seen: Observation, derived: set[int], copies: set[int]) -> bool:
     discrete = _is_discrete(seen.value.dtype)
     if seen.kind is Kind.INPUT:  # what an earlier module has computed is a result
         return discrete or seen.node not in derived
@@ -73,8 +95,8 @@ def _derived(nodes: Nodes) -> set[int]:
     return found
 
 
-def _copies(nodes: Nodes) -> set[int]:
-    """The nodes that hold elements of tensors from before the trace, with no arithmetic or rounding."""
+def _copies(nodes: Nodes, stores: Collection[int | None] = ()) -> set[int]:
+    """The nodes that hold elements of sources or of `stores`, with no arithmetic or rounding."""
     found = set()
     for key, node in nodes.items():
         given = [nodes[earlier] for earlier in node.inputs if earlier in found]
@@ -82,8 +104,32 @@ def _copies(nodes: Nodes) -> set[int]:
             _is_discrete(n.dtype) or node.dtype == "float64" for n in given
         )
         moved = (node.role is Role.MOVE or widened) and bool(given) and len(given) == len(node.inputs)
-        if node.role is Role.SOURCE or moved:
+        if node.role is Role.SOURCE or key in stores or moved:
             found.add(key)
+    return found
+
+
+def _stores(observations: Sequence[Observation], nodes: Nodes) -> set[Observation]:
+    """The values of the buffers that keep data, as a queue or a memory bank does.
+
+    Such a buffer also starts with data, that of the steps before the trace. One of integers counts even if
+    the trace does not write to it, unless it is a single count.
+    """
+    holding = _copies(nodes)
+    for key, node in nodes.items():
+        # Unlike a copy, it may be rounded or hold other things too. An index is not among what is moved.
+        given = [nodes[earlier] for earlier in node.inputs if earlier in holding]
+        if node.role is Role.MOVE:
+            given = [each for each in given if _is_discrete(each.dtype) == _is_discrete(node.dtype)]
+        if given and node.role in (Role.MOVE, Role.CAST):
+            holding.add(key)
+    buffers = [seen for seen in observations if seen.kind is Kind.BUFFER or seen.buffer]
+    written = {seen.name for seen in buffers if seen.node in holding}
+    found = set()
+    for seen in buffers:
+        has_integers = _is_discrete(seen.value.dtype) and seen.value.shape != ()
+        if has_integers or seen.node in holding or (seen.kind is Kind.START and seen.name in written):
+            found.add(seen)
     return found
 
 

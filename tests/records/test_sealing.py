@@ -40,7 +40,7 @@ def stored(run, path):
 
 
 def holds_any(numbers, values):
-    values = np.unique(np.asarray(values.cpu(), dtype=np.float64))
+    values = np.unique(values.cpu().double().numpy())
     return bool(np.isclose(numbers[:, None], values, rtol=1e-12, atol=0).any())
 
 
@@ -88,10 +88,81 @@ def test_no_token_id(use, shape, device, tmp_path):
     model, ids = Model().to(device), ids_of(*shape).to(device)
     with precaudit.trace(model, quiet=True) as run:
         USES[use](model, ids)
+    assert not holds_any(stored(run, tmp_path / "run")[0], ids)
+
+
+ADDRESSED = {
+    "cross entropy": lambda logits, ids: F.cross_entropy(logits, ids),
+    "gather": lambda logits, ids: logits.log_softmax(1).gather(1, ids[:, None]).mean(),
+    "indexing": lambda logits, ids: logits.softmax(1)[torch.arange(len(ids)), ids].mean(),
+    "one-hot": lambda logits, ids: (logits * F.one_hot(ids, VOCABULARY) / 3).sum(),
+}
+
+
+@pytest.mark.parametrize("loss", ADDRESSED)
+def test_no_token_as_the_index_of_a_worst_element(loss, tmp_path):
+    torch.manual_seed(0)
+    model, ids = nn.Sequential(nn.Embedding(VOCABULARY, 2), nn.Linear(2, VOCABULARY)), ids_of(2, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with precaudit.trace(model, quiet=True, exhaustive=True) as run:
+        ADDRESSED[loss](model(ids[0]), ids[1]).backward()
+        optimizer.step()
+    assert holds_any(np.array([i for op in run.ops for i in op.own.worst_index]), ids)
+    assert not holds_any(stored(run, tmp_path / "run")[0], ids)
+
+
+def test_a_wrong_kernel_keeps_the_index_of_its_worst_element(tmp_path):
+    with precaudit.trace(quiet=True) as run:
+        doubled(torch.randn(500))
+    run.save(tmp_path / "run")
+    assert run.ops[-1].own.worst_index and load(tmp_path / "run").ops[-1] == run.ops[-1]
+
+
+class Bank(nn.Linear):
+    def __init__(self, keep, dtype):
+        torch.manual_seed(0)
+        super().__init__(4, 1)
+        self.keep = keep
+        self.register_buffer("bank", torch.zeros(6, 4, dtype=dtype))
+
+    def forward(self, x):
+        self.keep(self, x)
+        return super().forward(x.float())
+
+
+KEEPING = {
+    "copied": lambda model, x: model.bank.copy_(x),
+    "in part": lambda model, x: model.bank[2:4].copy_(x[:2]),
+    "by index": lambda model, x: model.bank.index_copy_(0, torch.tensor([1, 3]), x[:2].to(model.bank)),
+    "queued": lambda model, x: setattr(model, "bank", torch.cat([model.bank[3:], x[:3].to(model.bank)])),
+    "assigned": lambda model, x: setattr(model, "bank", x),
+}
+
+
+@pytest.mark.parametrize("keep", KEEPING)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bfloat16])
+def test_no_data_that_a_buffer_keeps(keep, dtype, saved, tmp_path):
+    def traced(x):
+        model = Bank(KEEPING[keep], dtype)
+        model(x.flip(0))  # so that it starts with data too
+        with precaudit.trace(model, quiet=True) as run:
+            model(x).sum().backward()
+            precaudit.watch("bank", model.bank.clone())
+        return run
+
+    x = ids_of(6, 4) if dtype is torch.int64 else ids_of(6, 4) / 7
+    run = saved(lambda: traced(x))
     numbers, _ = stored(run, tmp_path / "run")
-    # An op's record has the index of its worst element, which for an embedding's gradient is one token.
-    worst = [i for op in run.ops for s in (op.own, op.total) if s for i in s.worst_index]
-    assert not holds_any(numbers[~np.isin(numbers, worst)], ids)
+    assert not holds_any(numbers, x) and not holds_any(numbers, x.to(dtype))
+    assert compare(run, traced(x)).verdict == "identical"
+    assert compare(run, traced(x + 64)).verdict == "different_inputs"
+
+
+def test_a_buffer_of_results_is_still_compared_by_its_values():
+    model = nn.BatchNorm1d(4)
+    with precaudit.trace(model, quiet=True) as run:
+        model(torch.randn(8, 4))
+    assert not any(seen.value.sealed for seen in run.record.observations if seen.kind in ("start", "buffer"))
 
 
 @pytest.mark.parametrize("mask", [False, True])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ import precaudit
 from precaudit import TraceFileError, compare, load
 from precaudit.records import file
 from precaudit.records.plain import plain
+from precaudit.records.sealing import without_indices
 
 RELEASED = Path(__file__).parents[1] / "data"
 
@@ -53,8 +55,9 @@ def test_everything_survives(tmp_path):
     )
     run.save(tmp_path / "new folder" / "ünï.precaudit")
     loaded = load(tmp_path / "new folder" / "ünï.precaudit")
-    assert plain(loaded.record) == plain(run.record)
-    assert str(loaded) == str(run) and loaded.to_dict() == run.to_dict()
+    shared = replace(run.record, ops=[without_indices(op) for op in run.ops])
+    assert plain(loaded.record) == plain(shared)
+    assert str(loaded) == str(run) and loaded.to_dict() == run.to_dict() | {"ops": plain(shared.ops)}
     assert any(op.own.rel == math.inf for op in loaded.ops) and any(
         op.nonfinite and math.isnan(op.nonfinite.low) for op in loaded.ops
     )
