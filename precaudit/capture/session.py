@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
+from precaudit.capture import interrupts
 from precaudit.capture._numba.twins import NumbaTwins
 from precaudit.capture.dispatch import patches, proofs
 from precaudit.capture.dispatch.mode import Tracer
@@ -118,6 +119,7 @@ class Session:
             refuse_nesting()
             _active = self
         with ExitStack() as stack:
+            stack.enter_context(interrupts.deferred())
             stack.callback(self._release)
             self.observer.locator.begin()
             torch.clear_autocast_cache()  # its weights were rounded where the shadow could not see

@@ -114,6 +114,11 @@ class _Run:
         ours = self.end_abruptly(SystemExit(status) if status else None)
         return status or ours
 
+    def end_before_exec(self) -> None:
+        if self._status is None:  # `execvp` comes here for each folder that it tries
+            say("the script replaces itself with another program, which is not traced.")
+            self.end_abruptly(None)
+
     def end_abruptly(self, error: BaseException | None) -> Status:
         """From any thread, wherever the script stands. The process is about to die."""
         self.member.end(error)
@@ -165,6 +170,7 @@ def main(options: Namespace) -> int:
         installed.enter_context(descendants.followed(run.roster))
         installed.enter_context(signals.saving_before_death(run.end_abruptly, run.plan.timeout))
         installed.enter_context(launch.before_hard_exit(run.exit_at_once))
+        installed.enter_context(launch.before_exec(run.end_before_exec))
         installed.enter_context(run.watchdog.watching())
         try:
             with launch.once_torch_is_imported(run.follow):

@@ -90,6 +90,16 @@ def test_a_fatal_signal_saves_the_open_window():
     assert {op.site.step for op in precaudit.load("out").ops} == {2, 3, 4}
 
 
+def test_a_script_that_starts_itself_again():
+    body = """
+        if not sys.argv[1:]:
+            train(2)
+            os.execvp(sys.executable, [sys.executable, "-c", "print('again')"])
+    """
+    done = finished([*RUN, "-o", "out", script(body)])
+    assert done.stdout == "again\n" and len(precaudit.load("out").steps) == 2 and not leftovers()
+
+
 def test_a_fork_that_is_terminated_at_once_takes_only_itself_along():
     body = """
         train(1)
@@ -105,7 +115,7 @@ def test_a_fork_that_is_terminated_at_once_takes_only_itself_along():
 
 def test_a_launcher_gets_the_signal_and_all_the_time_it_needs():
     Path("job.sh").write_text(
-        "trap 'sleep 1; touch saved; exit 9' TERM\nkill $PPID\nwhile :; do sleep 0.1; done"
+        "trap 'sleep 1; touch saved; exit 9' TERM\nkill $PPID\nfor i in $(seq 200); do sleep 0.1; done"
     )
     assert finished([*RUN, "-o", "out", "sh", "job.sh"]).returncode == 9 and Path("saved").exists()
 

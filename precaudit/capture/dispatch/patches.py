@@ -4,6 +4,7 @@ A method can be replaced only through its entry here. A hook or a setting is cha
 function, by the module that its entry names. The tests read `current()` before, inside and after a block.
 """
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -118,6 +119,8 @@ GLOBAL_HOOK_WARNING = Method(*_torch.GLOBAL_HOOK_WARNING)
 # A custom kernel with a reference is a region. Such a Triton kernel's own `run` is replaced too, and
 # from torch 2.14 on, such a function's own `apply` and the constructor of its node.
 FUNCTION_APPLY = Method(*_torch.FUNCTION_APPLY)
+# The program's signal handlers wait for the end of the op that is being audited.
+GET_SIGNAL, SET_SIGNAL = Method(signal, "getsignal"), Method(signal, "signal")
 # An AOTInductor package runs its kernels without the dispatcher.
 PACKAGE_RUNS = tuple(Method(*where) for where in _torch.PACKAGE_RUNS)
 
@@ -166,6 +169,8 @@ BY_A_TRACE = (
     GLOBAL_HOOK_WARNING,
     FUNCTION_APPLY,
     *PACKAGE_RUNS,
+    GET_SIGNAL,
+    SET_SIGNAL,
     Setting("Dynamo's switch", "capture/dispatch/unseen.py", lambda: dynamo_switch().current()),
     Setting("a graph's prologue", "capture/regions/dynamo.py", lambda: graph_prologue().current()),
     Setting("Inductor's launch", "capture/regions/dynamo.py", lambda: inductor_call().current()),
@@ -197,5 +202,5 @@ BY_WINDOWS = (
     ),
     Setting("a hook that counts steps", "capture/long_runs/clock.py", _torch.global_optimizer_hooks),
 )
-BY_A_GUARD = (*BY_WINDOWS, TENSOR_BACKWARD, DIFFERENTIATING[0], SCALER_SCALE)
+BY_A_GUARD = (*BY_WINDOWS, TENSOR_BACKWARD, DIFFERENTIATING[0], SCALER_SCALE, GET_SIGNAL, SET_SIGNAL)
 BY_EXPERIMENTS = (Setting("hooks that keep modules' outputs", "experiments/", _torch.global_module_hooks),)

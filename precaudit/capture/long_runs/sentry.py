@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
+from precaudit.capture import interrupts
 from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.unseen import Unseen
 from precaudit.capture.long_runs.clock import Clock
@@ -57,6 +58,7 @@ class Sentry:
         """This step's gradients have failed already."""
 
     def install(self, stack: ExitStack) -> None:
+        stack.enter_context(interrupts.deferred())
         self.clock.install(stack, self.model)
         Unseen(self._install_global).install(stack)
         stack.callback(self._drop)
@@ -135,9 +137,7 @@ class Sentry:
             tape, unscaled, self._unscaled = self._tape, self._unscaled, None
             losses, roots = _torch.tree_leaves(tensors), []
             with self._contained():
-                tape = tape or Tape(self.model, set())
-                roots = self._roots(tape, losses, grad_tensors)
-                tape.before_backward()
+                tape, roots = self._before_backward(tape, losses, grad_tensors)
             result = backward(tensors, grad_tensors, *args, **kwargs)
             retained = kwargs.get("retain_graph") or any(args[:2]) or kwargs.get("create_graph")
             self._tape = self._tape if retained else None
@@ -148,12 +148,16 @@ class Sentry:
 
         return differentiating
 
-    def _roots(self, tape: Tape, losses: list[Any], gradients: Any) -> list[tuple[Any, Any]]:
+    def _before_backward(
+        self, tape: Tape | None, losses: list[Any], gradients: Any
+    ) -> tuple[Tape, list[tuple[Any, Any]]]:
+        tape = tape or Tape(self.model, set())
         given = [None] * len(losses) if gradients is None else _torch.tree_leaves(gradients)
         roots = [(tape.slot(loss), tape.slot(grad)) for loss, grad in zip(losses, given, strict=False)]
         slots = {root.number for root, _ in roots if isinstance(root, Slot)}
         self._loss_lines.update(entry.line for entry in tape.behind(slots))
-        return roots
+        tape.before_backward()
+        return tape, roots
 
     def _after_backward(self, tape: Tape, roots: list[tuple[Any, Any]], losses: list[Any]) -> None:
         tape.scalars.clear()

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from precaudit.errors import UsageError
 from precaudit.experiments import processes
@@ -56,24 +56,30 @@ def on_ranks(ranks: int, target: str, arguments: Sequence[str], *, module: bool)
 
 def run(command: Sequence[str]) -> None:
     """Run it without a shell, and exit as it does. It gets this process's signals, and decides on them."""
-    try:
-        process = subprocess.Popen(command, close_fds=False)  # a launcher may have been handed some
-    except OSError as error:
-        raise UsageError(f"cannot run {command[0]}: {error.strerror or error}") from error
+    process: subprocess.Popen[bytes] | None = None
+    waiting: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
-        if number != signal.SIGINT or not _is_in_the_foreground():
+        if process is None:
+            waiting.append(number)
+        elif number != signal.SIGINT or not _is_in_the_foreground():
             process.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    try:
-        status = process.wait()
-    except BaseException:  # the watchdog's
-        processes.end(processes.family(process.pid), _GRACE)
-        raise
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with ExitStack() as handlers:
+        for number in _PASSED_ON:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the launcher inherits
+                handlers.callback(signal.signal, number, signal.signal(number, pass_on))
+        try:
+            process = subprocess.Popen(command, close_fds=False)  # a launcher may have been handed some
+        except OSError as error:
+            raise UsageError(f"cannot run {command[0]}: {error.strerror or error}") from error
+        for early in waiting:
+            process.send_signal(early)
+        try:
+            status = process.wait()
+        except BaseException:  # the watchdog's
+            processes.end(processes.family(process.pid), _GRACE)
+            raise
     raise SystemExit(status if status >= 0 else 128 - status)
 
 

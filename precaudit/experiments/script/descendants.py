@@ -124,6 +124,7 @@ class _Descendant:
             signals.saving_before_death(self._member.end, self._roster.plan.timeout)
         )
         self._installed.enter_context(launch.before_hard_exit(self._exiting))
+        self._installed.enter_context(launch.before_exec(lambda: self._member.end(None)))
 
     def _exiting(self, status: int) -> int:
         self._member.end(SystemExit(status) if status else None)

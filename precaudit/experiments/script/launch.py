@@ -153,3 +153,23 @@ def before_hard_exit(callback: Callable[[int], int]) -> Iterator[None]:
         yield
     finally:
         os._exit = leave
+
+
+@contextmanager
+def before_exec(callback: Callable[[], object]) -> Iterator[None]:
+    """`os.execv` and its kin replace the program without ending it. All of them go through these two."""
+    originals, process = (os.execv, os.execve), os.getpid()
+
+    def preceded(replace: Callable[..., Any]) -> Callable[..., Any]:
+        def execute(*args: Any, **kwargs: Any) -> Any:
+            if os.getpid() == process:
+                callback()
+            return replace(*args, **kwargs)
+
+        return execute
+
+    os.execv, os.execve = preceded(os.execv), preceded(os.execve)
+    try:
+        yield
+    finally:
+        os.execv, os.execve = originals

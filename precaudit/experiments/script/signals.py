@@ -4,6 +4,7 @@ Where Python's default would apply, a handler of precaudit's stands in for it, u
 signal raises nothing: the script stands still while another thread saves, and the process then dies of it.
 """
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 import signal
@@ -17,12 +18,12 @@ from typing import Any, NoReturn
 
 from precaudit.experiments.processes import FATAL
 
-_BUILDER = os.path.join("precaudit", "capture", "record", "builder.py")
 _HANDLED = 128
 """Added to a signal's number in the pipe if our handler wrote it, and not the interpreter."""
 _POLL = 0.02
 
-_set_handler, _get_handler, _leave = signal.signal, signal.getsignal, os._exit
+# The functions beneath those of `signal`, so that it does not matter how a script has imported them.
+_set_handler, _get_handler, _leave = _signal.signal, _signal.getsignal, os._exit
 _script_may_run = threading.Event()
 _installed: list["_StandIns"] = []
 
@@ -62,9 +63,7 @@ def saving_before_death(save: Callable[[Terminated], object], patience: float) -
 class _StandIns:
     def __init__(self, save: Callable[[Terminated], object], patience: float) -> None:
         self._save, self._patience = save, patience
-        self._defaults: dict[int, tuple[Any, Any]] = dict.fromkeys(FATAL, (signal.SIG_DFL, self._halt))
-        self._defaults[signal.SIGINT] = signal.default_int_handler, _interrupt
-        """For each signal, Python's default and what stands in for it."""
+        self._handler = self._halt
         self._scripts_own: set[int] = set()
         """The signals for which the script has had a handler, at any time."""
         self._reader, self._writer = os.pipe()
@@ -77,13 +76,15 @@ class _StandIns:
         self._undo.callback(os.close, self._writer)
         os.set_blocking(self._writer, False)
         threading.Thread(target=self._listen, name="precaudit signals", daemon=True).start()
-        for number in self._defaults:
-            if (handler := _get_handler(number)) is not None:  # None is one that a C library has set
-                self._set(number, handler)
+        for number in FATAL:
+            if _get_handler(number) == signal.SIG_DFL:
+                _set_handler(number, self._handler)
+            else:
+                self._scripts_own.add(number)
         self._undo.callback(self._restore_defaults)
         for name, stand_in in (("signal", self._set), ("getsignal", self._get)):
-            self._undo.callback(setattr, signal, name, getattr(signal, name))
-            setattr(signal, name, stand_in)
+            self._undo.callback(setattr, _signal, name, getattr(_signal, name))
+            setattr(_signal, name, stand_in)
         # Python's handlers wait while the script is in native code, such as a collective. The pipe does not.
         self._replace_wakeup(-1, self._writer)
         self._undo.callback(self._replace_wakeup, self._writer, -1)
@@ -105,31 +106,26 @@ class _StandIns:
             signal.set_wakeup_fd(found)  # an event loop's
 
     def _restore_defaults(self) -> None:
-        for number, (default, ours) in self._defaults.items():
-            if _get_handler(number) is ours:
-                _set_handler(number, default)
+        for number in filter(self._is_fatal_now, FATAL):
+            _set_handler(number, _signal.SIG_DFL)
 
-    def _as_seen(self, number: int, handler: Any) -> Any:
-        default, ours = self._defaults.get(number, (handler, handler))
-        return default if handler is ours else handler
+    def _as_seen(self, handler: Any) -> Any:
+        return _signal.SIG_DFL if handler is self._handler else handler
 
-    def _get(self, signalnum: int) -> Any:
-        return self._as_seen(signalnum, _get_handler(signalnum))
+    def _get(self, number: int) -> Any:
+        return self._as_seen(_get_handler(number))
 
-    def _set(self, signalnum: int, handler: Any) -> Any:
-        default, ours = self._defaults.get(signalnum, (handler, handler))
-        if handler == default and self in _installed:
-            handler = ours
+    def _set(self, number: int, handler: Any) -> Any:
+        if number in FATAL and handler == signal.SIG_DFL:
+            handler = self._handler
         else:
-            self._scripts_own.add(signalnum)
-        return self._as_seen(signalnum, _set_handler(signalnum, handler))
+            self._scripts_own.add(number)
+        return self._as_seen(_set_handler(number, handler))
 
     def _is_fatal_now(self, number: int) -> bool:
-        return number in FATAL and _get_handler(number) is self._defaults[number][1]
+        return number in FATAL and _get_handler(number) is self._handler
 
     def _halt(self, number: int, frame: FrameType | None) -> None:
-        if not self._is_fatal_now(number):  # a handler of the script's calls what it has replaced
-            return
         with suppress(BlockingIOError):
             os.write(self._writer, bytes([_HANDLED + number]))
         if not _script_may_run.is_set():
@@ -161,16 +157,6 @@ class _StandIns:
             ctypes.pythonapi.PyOS_setsig(number, None)  # `signal.signal` is for the main thread only
             signal.raise_signal(number)
             _leave(128 + number)  # the first process of a container cannot die of a signal
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Ctrl-C, but not while the trace's records are half updated."""
-    while frame is not None:
-        if frame.f_code.co_filename.endswith(_BUILDER):
-            threading.Timer(_POLL, os.kill, (os.getpid(), number)).start()
-            return
-        frame = frame.f_back
-    raise KeyboardInterrupt
 
 
 @cache

@@ -1,6 +1,7 @@
 """Every global change to torch is listed, is really made, and is taken back."""
 
 import re
+import signal
 import tempfile
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -82,7 +83,7 @@ def test_experiments_leave_nothing_behind(experiment):
 def test_a_trace_replaces_no_method_that_is_not_listed():
     owners = torch, torch.Tensor, torch.nn.Module, torch.autograd, torch.optim.Optimizer, torch._C.Future
     owners += torch._C, torch.cuda.nccl, torch.distributed.ProcessGroup, torch._C._aoti.AOTIModelPackageLoader
-    owners += torch.nn.modules.module, torch.autograd.function._SingleLevelFunction
+    owners += torch.nn.modules.module, torch.autograd.function._SingleLevelFunction, signal
     with precaudit.trace(quiet=True):  # torch's lazy imports add names of their own
         pass
     before = [dict(vars(owner)) for owner in owners]
