@@ -13,9 +13,10 @@ test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2
 	$(BIN)/python -m pytest -q -n 2 --cuda
 
-# On the GPU if there is one, and otherwise on the stand-in. The benchmark runs even after a failed test.
+# On the GPU if there is one, and otherwise on the stand-in. Each part runs even after another has failed.
 test-gpu: $(VENV)/.ready
-	$(BIN)/python -m pytest -q -n 2 --cuda; failed=$$?; $(BIN)/python -m benchmarks.cuda && exit $$failed
+	$(BIN)/python -m pytest -q -n 2 --cuda; tests=$$?; $(BIN)/python -m benchmarks.gpu; pairs=$$?; \
+	$(BIN)/python -m benchmarks.cuda && exit $$((tests || pairs))
 
 # Real Triton kernels and a C++ extension, in an environment of their own.
 test-kernels:

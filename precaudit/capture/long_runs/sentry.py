@@ -135,7 +135,8 @@ class Sentry:
                 return backward(tensors, grad_tensors, *args, **kwargs)
             self._stop_listening()
             tape, unscaled, self._unscaled = self._tape, self._unscaled, None
-            losses, roots = _torch.tree_leaves(tensors), []
+            losses = _torch.tree_leaves(tensors)
+            roots: list[tuple[Any, Any]] = []
             with self._contained():
                 tape, roots = self._before_backward(tape, losses, grad_tensors)
             result = backward(tensors, grad_tensors, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Everyday pairs of runs on a GPU, each with its right answer."""
