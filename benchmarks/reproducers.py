@@ -26,7 +26,7 @@ def is_faulty(script):
 def outcome(seed, script):
     rng = random.Random(seed)
     case = custom_kernel(Base(seed, rng.choice(MODES), rng.choice((1, 2))), rng, buggy=True)
-    diff = precaudit.compare(*(case.program(run).traced()[0] for run in "ab"))
+    diff = precaudit.compare(*(case.program(run).traced() for run in "ab"))
     if diff.cause != "wrong_kernel":
         return "not called a wrong kernel"
     if not diff.has_reproducer:

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from precaudit.experiments.budget import budget as budget
     from precaudit.experiments.models import check_models as check_models
     from precaudit.experiments.parallel.check import check_parallel as check_parallel
+    from precaudit.experiments.runs import check_runs as check_runs
     from precaudit.experiments.sweep import sweep as sweep
     from precaudit.numerics.formats import FORMATS as FORMATS
     from precaudit.numerics.formats import Format as Format
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "check_parallel": "experiments.parallel.check",
     "check_models": "experiments.models",
+    "check_runs": "experiments.runs",
     "Rounded": "records.rounded",
     "RankError": "errors",
     "TraceFileError": "errors",

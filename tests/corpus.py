@@ -133,6 +133,20 @@ def by_a_new_tensor(x):
     return x * (torch.tensor(x.mean().item(), dtype=x.dtype) - 3.0)
 
 
+def by_assignment(x):
+    shift = torch.zeros_like(x)
+    shift[:] = x.mean().item() - 3.0
+    return x * shift
+
+
+def by_an_assertion(x):
+    try:
+        assert x.mean().item() > 3.004
+    except AssertionError:
+        return x * 3
+    return x * 2
+
+
 def by_a_table(x):
     return (x * 3, x * 2)[bisect.bisect([3.004], x.mean().item())]
 
@@ -147,6 +161,7 @@ SPELLINGS = (
     by_a_list,
     by_a_dictionary,
     by_a_new_tensor,
+    by_assignment,
 )
 """All compute `x * (x.mean() - 3)`."""
 
@@ -155,7 +170,7 @@ def spelled(function, dtype, factor=1.0):
     return traced_call(lambda: function(NEAR_THREE.to(dtype)) * factor)
 
 
-for spelling in (*SPELLINGS, by_a_table):
+for spelling in (*SPELLINGS, by_a_table, by_an_assertion):
     add(spelling.__name__, spelled, [spelling, FP32], [spelling, BF16], PRECISION)
     add(f"{spelling.__name__}, with a bug", spelled, [spelling, FP32], [spelling, BF16, 1.0001], BUG)
 add("equal reads, used otherwise", spelled, [by_a_sum, BF16], [multiplied_out, BF16], ORDER)
@@ -336,6 +351,14 @@ def at_a_rate(lr, parts):
 
 add("a learning rate in a tensor", at_a_rate, [0.01, 1], [torch.tensor(0.01), 2], ORDER, settled=False)
 
+
+def by_a_setting(setting):
+    x = uniform(1000)
+    return traced_call(lambda: x * float(setting))
+
+
+add("a setting in bf16", by_a_setting, [0.1], [torch.tensor(0.1, dtype=BF16)], PRECISION, settled=False)
+
 # ---- optimizers, clipping and schedules
 
 
@@ -346,9 +369,9 @@ def optimized(kind, options, dtype=None, parts=1):
 
 
 ASGD, ADAFACTOR = torch.optim.ASGD, torch.optim.Adafactor
-for kind, settled in ((ASGD, False), (ADAFACTOR, False)):
+for kind in (ASGD, ADAFACTOR):
     sides = ([kind, {"lr": 0.01, "foreach": foreach}] for foreach in (False, True))
-    add(f"{kind.__name__}, one by one and foreach", optimized, *sides, ORDER, settled=settled)
+    add(f"{kind.__name__}, one by one and foreach", optimized, *sides, ORDER)
 add("Adafactor, accumulated", optimized, [ADAFACTOR, {}], [ADAFACTOR, {}, None, 4], ORDER)
 add("Adafactor in bf16", optimized, [ADAFACTOR, {}], [ADAFACTOR, {}, BF16], PRECISION)
 add("Adafactor's decay", optimized, [ADAFACTOR, {}], [ADAFACTOR, {"beta2_decay": -0.79}, BF16], BUG)
@@ -680,7 +703,7 @@ def changed_by_numpy(reorder):
     return traced_call(foreign)
 
 
-add("NumPy writes to a tensor", changed_by_numpy, [torch.clone], [lambda x: x.flip(1)], ORDER)
+add("NumPy writes to a tensor", changed_by_numpy, [torch.clone], [lambda x: x.flip(1)], ORDER, settled=False)
 
 
 def inferring(activation, dtype):
@@ -735,7 +758,13 @@ def through_safetensors(model):
 for reload in (through_a_file, through_numpy, through_safetensors):
     narrow = {"dtype": BF16, "after": reload}
     add_training(f"weights {reload.__name__}", {}, narrow, PRECISION, settled=False)
-    add_training(f"weights {reload.__name__}, in both", {"after": reload}, narrow, PRECISION, settled=False)
+    add_training(
+        f"weights {reload.__name__}, in both",
+        {"after": reload},
+        narrow,
+        PRECISION,
+        settled=reload is through_numpy,
+    )
 
 
 def loading(seed):

@@ -1,7 +1,7 @@
-"""How often `compare` is right, beside `assert_close` and the `.double()` recipe.
+"""How often `compare` and `check_runs` are right, beside `assert_close` and the `.double()` recipe.
 
-Run `python -m benchmarks.verdicts`. It fails on any wrong verdict, on over 3% undetermined, or if under
-95% of the bugs are placed in their module, or 90% of those in ports.
+Run `python -m benchmarks.verdicts`. It fails on any wrong verdict of either, or if `check_runs` leaves over
+0.5% undetermined, or places under 95% of the bugs in their module, or 90% of those in ports.
 A faulty kernel is placed only with its cause and its run.
 """
 
@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.verdicts import tables
-from benchmarks.verdicts.judge import PORT, judge, judge_port
+from benchmarks.verdicts.judge import COMPARE, OURS, PORT, judge, judge_port
 
 
 def judged(judge, seeds, jobs):
@@ -42,26 +42,33 @@ def main():
     for how, count in ((judge, options.pairs), (judge_port, options.ports)):
         for outcome in judged(how, range(options.first, options.first + count), options.jobs):
             outcomes.append(outcome)
-            if outcome.score != "right":
-                print(outcome.details, file=sys.stderr)
+            for method, found in outcome.ours.items():
+                # That `compare` leaves a pair open is no fault.
+                if found.score != "right" and (method, found.score) != (COMPARE, "undetermined"):
+                    print(f"{outcome.name}\n  {method}, {found.score}: {found.said}", file=sys.stderr)
 
-    print(tables.by_method(outcomes), tables.by_kind(outcomes), tables.verdicts(outcomes), sep="\n\n")
+    print(tables.by_method(outcomes), end="\n\n")
+    for method in OURS:
+        print(tables.by_kind(outcomes, method), tables.verdicts(outcomes, method), sep="\n\n", end="\n\n")
     pairs = [outcome for outcome in outcomes if outcome.kind != PORT]
     ports = [outcome for outcome in outcomes if outcome.kind == PORT]
-    return any([_falls_short("Pairs", pairs, 0.95), _falls_short("Ports", ports, 0.9)])
+    groups = ("Pairs", pairs, 0.95), ("Ports", ports, 0.9)
+    return any([_falls_short(*group, method) for method in OURS for group in groups])  # noqa: C419
 
 
-def _falls_short(title, outcomes, to_place):
+def _falls_short(title, outcomes, to_place, method):
     if not outcomes:
         return False
-    scores = Counter(outcome.score for outcome in outcomes)
+    scores = Counter(outcome.ours[method].score for outcome in outcomes)
     bugs = [outcome for outcome in outcomes if outcome.truth == "bug"]
-    placed = sum(outcome.score == "right" for outcome in bugs)
+    placed = sum(outcome.ours[method].score == "right" for outcome in bugs)
     print(
-        f"{title}. Wrong: {scores['wrong']}. Undetermined: {scores['undetermined']} of {len(outcomes)}. "
-        f"Right module: {placed} of {len(bugs)}."
+        f"{title}, {method}. Wrong: {scores['wrong']}. Undetermined: {scores['undetermined']} of "
+        f"{len(outcomes)}. Right module: {placed} of {len(bugs)}."
     )
-    unsure = scores["undetermined"] > 0.03 * len(outcomes)
+    if method == COMPARE:
+        return scores["wrong"] > 0
+    unsure = scores["undetermined"] > 0.005 * len(outcomes)
     return scores["wrong"] > 0 or unsure or placed < to_place * len(bugs)
 
 

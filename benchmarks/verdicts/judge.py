@@ -11,7 +11,8 @@ from benchmarks.verdicts.pairs import case_for, kind_of
 from benchmarks.verdicts.ports import port_for
 
 PORT = "port"
-METHODS = ("precaudit.compare", "assert_close", "`.double()`, then assert_close")
+COMPARE, CHECK_RUNS = OURS = ("precaudit.compare", "precaudit.check_runs")
+METHODS = (*OURS, "assert_close", "`.double()`, then assert_close")
 WARNED = "too faint, with a warning"
 """The bug changed no bit of any result, or moved none by as much as `resolution`. So the gap is indeed
 rounding, or there is none. `compare` says so, and warns that the shadows differ."""
@@ -27,17 +28,27 @@ _ANSWERS = {
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What `compare` or `check_runs` made of one pair."""
+
+    verdict: str
+    answer: str
+    score: str
+    """One of "right", "misplaced", "undetermined", `WARNED` and "wrong"."""
+    said: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     kind: str
     truth: str
     """Either "rounding" or "bug"."""
-    verdict: str
+    ours: dict[str, Answer]
+    """For each of `OURS`."""
     answers: tuple[str, ...]
     """One for each of `METHODS`."""
-    score: str
-    """For `compare`: "right", "misplaced", "undetermined", `WARNED` or "wrong"."""
     seconds: float
-    details: str
+    name: str
 
 
 def judge(seed):
@@ -53,19 +64,30 @@ def _judged(seed, kind, make):
     case = make(seed)
     truth = "rounding" if case.module is None else "bug"
     in_double = _close(case.program("a").in_double(), case.program("b").in_double())
+    plain = _close(case.program("a").plain(), case.program("b").plain())
+
+    def a():
+        return case.program("a").traced()
+
+    def b():
+        return case.program("b").traced()
+
+    ours = {
+        COMPARE: _asked(lambda: precaudit.compare(a(), b()), truth, case),
+        CHECK_RUNS: _asked(lambda: precaudit.check_runs(a, b, quiet=True), truth, case),
+    }
+    answers = (*(each.answer for each in ours.values()), plain, in_double)
+    return Outcome(kind, truth, ours, answers, time.process_time() - start, f"pair {seed}: {case}")
+
+
+def _asked(ask, truth, case):
     try:
-        (run_a, results_a), (run_b, results_b) = case.program("a").traced(), case.program("b").traced()
-        comparison = precaudit.compare(run_a, run_b)
+        comparison = ask()
     except Exception:  # one crash must not cost the other pairs' results
-        results_a, results_b = case.program("a").plain(), case.program("b").plain()
-        verdict, answer, score, said = "crash", OTHER, "wrong", traceback.format_exc()
-    else:
-        verdict, answer = str(comparison.verdict), _answer(comparison, case)
-        score = _score(answer, truth, comparison, case)
-        said = f"{comparison.summary} [{comparison.cause}] {comparison.origin} in {comparison.origin_run}"
-    answers = (answer, _close(results_a, results_b), in_double)
-    details = f"pair {seed}, {score}: {case}\n  {verdict}: {said}"
-    return Outcome(kind, truth, verdict, answers, score, time.process_time() - start, details)
+        return Answer("crash", OTHER, "wrong", traceback.format_exc())
+    answer = _answer(comparison, case)
+    said = f"{comparison.summary} [{comparison.cause}] {comparison.origin} in {comparison.origin_run}"
+    return Answer(str(comparison.verdict), answer, _score(answer, truth, comparison, case), said)
 
 
 def _close(ours, theirs):

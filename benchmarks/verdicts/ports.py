@@ -113,8 +113,8 @@ class PortProgram:
 
     def traced(self):
         with precaudit.trace(self.model, quiet=True) as run:
-            results = self.plain()
-        return run, results
+            self.plain()
+        return run
 
     def in_double(self):
         return replace(self, model=self.model.double(), mode=None, work="forward").plain()

@@ -34,8 +34,8 @@ class Program:
 
     def traced(self):
         with self.library(), precaudit.trace(self.model, quiet=True) as run:
-            results = self._train()
-        return run, results
+            self._train()
+        return run
 
     def in_double(self):
         self.model, self.mode = self.model.double(), None

@@ -18,23 +18,23 @@ def by_method(outcomes):
     return _table(["method", *_titles(columns)], rows)
 
 
-def by_kind(outcomes):
+def by_kind(outcomes, method):
     columns = [("rounding", score) for score in ("right", "undetermined", "wrong")]
     columns += [("bug", score) for score in ("right", "misplaced", "undetermined", "wrong", WARNED)]
     rows = []
     for kind in (*KINDS, PORT):
         own = [outcome for outcome in outcomes if outcome.kind == kind]
         if own:
-            counts = Counter((outcome.truth, outcome.score) for outcome in own)
+            counts = Counter((outcome.truth, outcome.ours[method].score) for outcome in own)
             seconds = sum(outcome.seconds for outcome in own) / len(own)
             rows.append([kind, len(own), *(counts[column] for column in columns), f"{seconds:.2f}"])
-    return _table(["kind", "pairs", *_titles(columns), "CPU seconds a pair"], rows)
+    return _table([method, "pairs", *_titles(columns), "CPU seconds a pair"], rows)
 
 
-def verdicts(outcomes):
-    counts = Counter((outcome.truth, outcome.verdict) for outcome in outcomes)
+def verdicts(outcomes, method):
+    counts = Counter((outcome.truth, outcome.ours[method].verdict) for outcome in outcomes)
     parts = [f"{_TRUTHS[truth]} as {verdict} {n}" for (truth, verdict), n in sorted(counts.items())]
-    return f"Verdicts: {', '.join(parts)}"
+    return f"Verdicts of {method}: {', '.join(parts)}"
 
 
 def _titles(columns):

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 
 from precaudit.api.reportable import Reportable
 from precaudit.api.trace import Trace
 from precaudit.diagnose.compare.many_ranks import Source, compare_jobs
+from precaudit.diagnose.compare.steered import with_real_results
 from precaudit.errors import TraceFileError, UsageError
-from precaudit.records.comparison import ComparisonRecord
+from precaudit.records.comparison import EQUIVALENT, ComparisonRecord
 from precaudit.records.file import SUFFIX
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text
@@ -89,10 +91,11 @@ def load(path: Saved) -> Trace:
 
 def records_of(side: Side) -> list[TraceRecord]:
     """The records of a trace, a file, a folder of files, or a list of those."""
-    return [source() for source in _sources(side)]
+    return [source() for source in sources_of(side)]
 
 
-def _sources(side: Side) -> list[Source]:
+def sources_of(side: Side) -> list[Source]:
+    """For each rank, a function that reads its record."""
     if isinstance(side, Trace):
         record = side.record
         return [lambda: record]
@@ -107,7 +110,7 @@ def _sources(side: Side) -> list[Source]:
         raise UsageError(
             f"a run is a Trace, a path, or a list with one for each rank, not {type(side).__name__}"
         )
-    return [source for item in side for source in _sources(item)]
+    return [source for item in side for source in sources_of(item)]
 
 
 def compare(a: Side, b: Side) -> Comparison:
@@ -130,5 +133,28 @@ def compare(a: Side, b: Side) -> Comparison:
     >>> print(precaudit.compare(baseline, traced("bf16", torch.sigmoid)).verdict)
     different_math
     """
-    record = compare_jobs(_sources(a), _sources(b))
+    return _public(compare_jobs(sources_of(a), sources_of(b)))
+
+
+def compare_steered(steered: Sequence[Side], untouched: Sequence[Side], plain: Comparison) -> Comparison:
+    """The shadows are those of the `steered` runs a and b, and the real values those of the `untouched` ones.
+
+    So are the findings, which `plain`, the comparison of the untouched runs, has.
+    """
+    a, b = (
+        [partial(_joined, *pair) for pair in zip(sources_of(ours), sources_of(theirs), strict=True)]
+        for ours, theirs in zip(steered, untouched, strict=True)
+    )
+    record = compare_jobs(a, b)
+    harmful = record.harmful or (record.verdict in EQUIVALENT and bool(plain.findings))
+    # No choice flips in a steered run, so only the untouched ones show what that does.
+    amplifier = record.amplifier or (plain.amplifier if record.verdict in EQUIVALENT else None)
+    return _public(replace(record, findings=plain.findings, harmful=harmful, amplifier=amplifier))
+
+
+def _joined(steered: Source, untouched: Source) -> TraceRecord:
+    return with_real_results(steered(), untouched())
+
+
+def _public(record: ComparisonRecord) -> Comparison:
     return Comparison(**{field.name: getattr(record, field.name) for field in fields(record)})

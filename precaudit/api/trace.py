@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from precaudit.api import imposed
 from precaudit.api.reportable import Reportable
 from precaudit.api.windows import Windows
 from precaudit.diagnose.findings import findings
@@ -182,7 +183,7 @@ class Tracing(Trace):
         if self._record is not None:
             raise UsageError("this trace has already run; call precaudit.trace() again for a new one")
         refuse_nesting(self._running is not None)
-        options = dict(self._options)
+        options = imposed.applied(self._options, self)
         running = (
             Session(**options) if self._schedule is None else Windows(self._schedule, options, self._save)
         )
@@ -245,6 +246,7 @@ def trace(
     quiet: bool = False,
     exhaustive: bool = False,
     own_only: bool = False,
+    steer: bool = False,
     detailed_steps: int = 100,
     timeout: float = 30,
     reference: "nn.Module | Mapping[str, Any] | None" = None,
@@ -261,6 +263,10 @@ def trace(
     a sample. `own_only` keeps no shadow, for models too large for one. Steps after the first
     `detailed_steps` are audited too, but summarised, so that memory stays bounded. In a distributed job,
     a rank that is not tracing is reported with a `RankError` after `timeout` seconds.
+
+    With `steer`, the shadow makes every choice: Python reads its numbers, and comparisons, rankings and draws
+    are its own. That changes the run's bits, and keeps their rounding out of the shadow, so that `compare`
+    can decide whatever Python does with a number.
 
     For a long run, trace only windows: `steps` optimizer steps from step `start` on, and again `every` so
     many steps. Outside a window the run is not slowed. The trace is saved to `save_to` after each window
@@ -301,6 +307,7 @@ def trace(
         "timeout": timeout,
         "exhaustive": exhaustive,
         "own_only": own_only,
+        "steer": steer,
         "detailed_steps": detailed_steps,
         **requests.options(keep_inputs, keep_mb),
     }

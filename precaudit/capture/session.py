@@ -28,7 +28,7 @@ from precaudit.capture.reference.originals import Originals
 from precaudit.capture.reference.restorer import Restorer
 from precaudit.capture.regions.dynamo import CompiledGraphs
 from precaudit.capture.regions.kernels import CustomKernels
-from precaudit.capture.shadow import host_reads, memory
+from precaudit.capture.shadow import host_reads, memory, steering
 from precaudit.capture.shadow.devices import capturing
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.emulate.state import Emulation
@@ -94,11 +94,14 @@ class Session:
         unquantised: bool = False,
         requests: Sequence[Request] = (),
         keep_mb: float = DEFAULT_MB,
+        steer: bool = False,
     ) -> None:
         """Shadows start from the `originals`, and `kept` receives what this run starts from."""
+        if steer and own_only:
+            raise UsageError("the shadows steer a run, and a trace with own_only keeps none")
         self.builder = TraceBuilder(detailed_steps, NumbaTwins(saving_memory=own_only))
         self.builder.keeper = Keeper(requests, keep_mb)
-        self.provenance = Provenance(self.builder, own_only)
+        self.provenance = Provenance(self.builder, own_only, steer)
         self.observer = Observer(self.provenance, Locator())
         self.restorer = Restorer(self.provenance, originals, kept)
         if not own_only:
@@ -135,6 +138,10 @@ class Session:
             self.job.install(stack)
             for method in (*patches.SHARING, *patches.COPYING):
                 stack.enter_context(method.wrapped(partial(self._noting_reads, method)))
+            if self.provenance.steered:
+                for method in patches.CONSTRUCTING:
+                    stack.enter_context(method.wrapped(partial(self._keeping_numbers, method)))
+                stack.enter_context(patches.ASSIGNING.wrapped(self._assigning_numbers))
             stack.enter_context(patches.graph_replay().wrapped(self._noting_replays))
             stack.enter_context(self.mode)
             self._installed = stack.pop_all()
@@ -169,6 +176,7 @@ class Session:
                 emulated=self.mode.emulated,
                 exhaustive=self.mode.exhaustive,
                 own_only=self.provenance.own_only,
+                steered=self.provenance.steered,
                 error=self._error,
             )
         return self.job.ranked(record)
@@ -223,10 +231,43 @@ class Session:
         def noting(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if _torch.has_memory(tensor) and _torch.is_dispatching(self.mode) and not capturing():
                 with self.observer.observing(f"Tensor.{method.name}") as site:
-                    self.host_reads.left(tensor, site, shared=method in patches.SHARING)
+                    shared, steered = method in patches.SHARING, self.provenance.steers(site)
+                    if steered and shared and method.name != "data_ptr":
+                        state = self.provenance.touch(tensor)
+                        if state.node is not None:
+                            steering.overwrite(self.provenance, self.provenance.read(tensor, site))
+                    self.host_reads.left(tensor, site, shared=shared)
+                    if steered and not shared:
+                        return steering.numbers(self.provenance, tensor, site)
             return original(tensor, *args, **kwargs)
 
         return noting
+
+    def _keeping_numbers(self, method: patches.Method, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that rounds Python's numbers to a tensor's format before any op sees them."""
+        position = 1 if method.owner is Tensor else 0
+
+        def making(*args: Any, **kwargs: Any) -> Any:
+            tensor = original(*args, **kwargs)
+            if not torch.compiler.is_compiling() and _torch.is_dispatching(self.mode) and not capturing():
+                with self.observer.observing("torch.tensor") as site:
+                    if self.provenance.steers(site):
+                        data = args[position] if len(args) > position else kwargs["data"]
+                        steering.start_from_numbers(self.provenance, tensor, data, site)
+            return tensor
+
+        return making
+
+    def _assigning_numbers(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """`x[i] = 0.1` makes a tensor of the number, and here that one keeps it in its shadow."""
+
+        def assigning(tensor: Tensor, index: Any, value: Any) -> None:
+            number = isinstance(value, float) and not torch.compiler.is_compiling()
+            if number and _torch.has_memory(tensor) and tensor.is_floating_point() and not capturing():
+                value = torch.tensor(value, dtype=tensor.dtype, device="cpu")
+            original(tensor, index, value)
+
+        return assigning
 
 
 _torch.never_compile(Session.watch)

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from precaudit.api.compare import Comparison, compare, load
+from precaudit.api.compare import load
 from precaudit.capture.reference.originals import Originals
 from precaudit.cli import arguments, reproducer
 from precaudit.cli.compare import conclude
@@ -39,7 +39,7 @@ def main(options: Namespace) -> Status:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="precaudit-"))
         sides = _Sides(options, Path(scratch))
         stack.callback(sides.end_script)
-        result = sides.of_one_script() if options.b is None else reruns.settle(sides.trace, sides.say)
+        result = reruns.settle(sides.trace_of_one_script if options.b is None else sides.trace, sides.say)
         result = replace(result, warnings=(*result.warnings, *sides.unseeded()))
     if options.keep:
         say(f"kept the traces. Next: precaudit report {shlex.quote(str(sides.traces[1]))}")
@@ -105,34 +105,38 @@ class _Sides:
         if not self.quiet:
             say(message)
 
-    def trace(self, index: int, shadows: reruns.Shadows) -> reruns.Traced:
-        label, start, path = "ab"[index], self.starts[index], self.traces[index]
-        ours = [f"--output={path}", *["--unquantised"] * shadows.unquantised]
+    def trace(self, index: int, plan: reruns.Plan) -> reruns.Traced:
+        label, start, path = "ab"[index], self.starts[index], self._path(index, plan)
+        ours = [f"--output={path}", *_switches(plan)]
         if not start.exists():
             self.say(f"tracing {label} ({index + 1} of 2): {self.titles[index]}")
             ours.append(f"--save-start={start}")
-        if shadows.from_other:
+        if plan.from_other:
             ours += [f"--originals={self.starts[1 - index]}", *["--tables"] * (index == 1)]
         self._run(index, label, ours)
-        folder = path if path.is_dir() else None
-        return reruns.Traced(load(_first_rank(path)), Originals.of_ranks(start), folder)
+        return reruns.Traced(path, Originals.of_ranks(start))
 
-    def of_one_script(self) -> Comparison:
-        """The earlier of its two runs is a."""
-        kept = [Output(path.absolute()) for path in self.traces]
-        for output in kept:
-            output.check(str(output.path))
-        found = self.scratch / "runs"
-        self.say(f"tracing the runs of {self.titles[0]}")
-        self._run(0, "the script", [f"--output={found}{os.sep}", "--every-run"])
-        runs = [line.split(" ", 1) for line in (found / RUNS).read_text().splitlines()]
-        if len(runs) != 2:
-            raise UsageError(_not_two([where for _, where in runs]))
-        self.titles = [f"{self.titles[0]}, on {where}" for _, where in runs]
-        for label, (folder, where), output in zip("ab", runs, kept, strict=True):
-            self.say(f"{label} is the run on {where}.")
-            _copy_run(Output(found / folder), output)
-        return compare(*self.traces)
+    def trace_of_one_script(self, index: int, plan: reruns.Plan) -> reruns.Traced:
+        """The earlier of its two runs is a. One start of the script traces both."""
+        output = Output(self._path(index, plan).absolute())
+        output.check(str(output.path))
+        found = self.scratch / "".join(["runs", *_switches(plan)])
+        if not found.exists():
+            first = len(self.titles) == 1
+            if first:
+                self.say(f"tracing the runs of {self.titles[0]}")
+            self._run(0, "the script", [f"--output={found}{os.sep}", "--every-run", *_switches(plan)])
+            if first:
+                places = [where for _, where in _two_runs(found)]
+                self.titles = [f"{self.titles[0]}, on {where}" for where in places]
+                for label, where in zip("ab", places, strict=True):
+                    self.say(f"{label} is the run on {where}.")
+        _copy_run(Output(found / _two_runs(found)[index][0]), output)
+        return reruns.Traced(output.path, Originals())
+
+    def _path(self, index: int, plan: reruns.Plan) -> Path:
+        path = self.traces[index]
+        return path.with_stem(f"{path.stem}-steered") if plan.steer else path
 
     def _run(self, index: int, label: str, ours: list[str]) -> None:
         command = [sys.executable, "-m", "precaudit", *self.shared, *ours, *self.words[index]]
@@ -172,6 +176,18 @@ def _copy_run(source: Output, target: Output) -> None:
         target.retire(target.earlier(), keep=False)
     except OSError as error:
         raise UsageError(f"cannot write to {target.path}: {outputs.reason(error)}") from error
+
+
+def _switches(plan: reruns.Plan) -> list[str]:
+    return [f"--{name}" for name, on in plan.switches.items() if on]
+
+
+def _two_runs(folder: Path) -> list[list[str]]:
+    """For each run of a script, its folder and where it ran."""
+    runs = [line.split(" ", 1) for line in (folder / RUNS).read_text().splitlines()]
+    if len(runs) != 2:
+        raise UsageError(_not_two([where for _, where in runs]))
+    return runs
 
 
 def _first_rank(path: Path) -> Path:

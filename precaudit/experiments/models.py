@@ -29,6 +29,7 @@ from precaudit.experiments.running import (
 )
 from precaudit.records.ops import Site
 from precaudit.records.reproducer import requests
+from precaudit.report import terminal
 
 Model = Callable[..., Any]
 
@@ -74,16 +75,16 @@ def check_models(
     kept: dict[int, Originals] = {}
     with progress("check_models", None) as begin:
 
-        def attempt(index: int, shadows: reruns.Shadows) -> reruns.Traced:
+        def attempt(index: int, plan: reruns.Plan) -> reruns.Traced:
             begin(f"tracing {'ab'[index]}{' again' * (index in kept)}")
-            originals = kept[1 - index] if shadows.from_other else None
+            originals = kept[1 - index] if plan.from_other else None
             if originals is not None:
                 originals.tables = index == 1
-            traced = job.run((a, b)[index], originals, shadows.unquantised)
+            traced = job.run((a, b)[index], originals, plan)
             kept[index] = traced.originals
             return traced
 
-        return reruns.settle(attempt, lambda note: None)  # the report tells of each rerun
+        return reruns.settle(attempt, terminal.say)
 
 
 def _check(a: object, b: object, loss_fn: object, optimizer: object, steps: object) -> None:
@@ -120,13 +121,13 @@ class _Job:
     _casting: set[int] = field(default_factory=set)
     """The `id` of the models that refuse the batch in its own dtype."""
 
-    def run(self, model: Model, originals: Originals | None, unquantised: bool) -> reruns.Traced:
+    def run(self, model: Model, originals: Originals | None, plan: reruns.Plan) -> reruns.Traced:
         module = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
         module = module if isinstance(module, nn.Module) else None
         kept = Originals()
-        options = {"exhaustive": False, "own_only": False, "detailed_steps": self.steps, "kept": kept}
-        options |= self.keeping
-        tracing = Tracing(module, True, options | {"originals": originals, "unquantised": unquantised})
+        options = {"own_only": False, "detailed_steps": self.steps, "kept": kept}
+        options |= self.keeping | plan.switches
+        tracing = Tracing(module, True, options | {"originals": originals})
         dtype = _dtype_of(module)
         try:
             self._trace(tracing, model, module, dtype if id(model) in self._casting else None)
@@ -135,7 +136,7 @@ class _Job:
             if id(model) in self._casting or dtype is None or given <= {dtype}:
                 raise
             self._casting.add(id(model))
-            return self.run(model, originals, unquantised)
+            return self.run(model, originals, plan)
         return reruns.Traced(tracing, kept)
 
     def _trace(

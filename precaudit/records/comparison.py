@@ -53,6 +53,14 @@ class Basis(StrEnum):
     NONE = "none"
 
 
+class Rerun(StrEnum):
+    """A way of tracing again that can settle what two traces leave open."""
+
+    STEERED = "steered"
+    EXHAUSTIVE = "exhaustive"
+    REFERENCE = "reference"
+
+
 @dataclass(frozen=True, slots=True)
 class ValueGap(Record):
     """One result in both runs. Figures are relative L2 norms; those that need shadows may be None."""
@@ -106,6 +114,8 @@ class ComparisonRecord(Record):
     """What differs at the origin."""
     evidence: tuple[str, ...] = ()
     remedy: str | None = None
+    rerun: Rerun | None = None
+    """For an undetermined verdict, or one on the basis `structure`: how to trace again for a better one."""
     warnings: tuple[str, ...] = ()
     values: tuple[ValueGap, ...] = ()
     boundaries: tuple[BoundaryGap, ...] = ()

@@ -45,13 +45,13 @@ class HostRead(Record):
     """What Python may do with a value that it has read, to judge by the source code."""
 
     error: float
-    """Of floating-point values: their relative error against the shadow."""
+    """Of floating-point values: the relative error, against the shadow, of what Python was given."""
+    reaches: bool = True
+    """It may decide a branch, or reach an op unseen. One that it is seen to reach has it as `returned`."""
     branches: bool = False
-    """Python tests the value, and its rounding may have changed the outcome."""
     cancels: bool = False
-    """Python subtracts or rounds it, which can magnify its error without limit."""
     stored: bool = False
-    """It is kept where any later code may find it."""
+    """Earlier releases saved these three in its place. They are kept so that such files open whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ class Node(Record):
     read: HostRead | None = None
     """For a value that left."""
     returned: int | None = None
-    """The key of a rounded read that may have set this op's scalars, indices or new inputs."""
+    """The key of a read that may have set this op's scalars, indices or new inputs."""
     restored: bool = False
     """That number came back unchanged, so the shadow took its unrounded value."""
     ties: int = 0

@@ -64,7 +64,7 @@ def _read(node: Node, ops: dict[int, OpRecord]) -> HostRead:
     """Format 1 does not say what Python did with a value, so it may have gone anywhere."""
     totals = [ops[key].total for key in node.inputs if key in ops]
     error = max((total.rel for total in totals if total), default=0.0)
-    return HostRead(error, branches=bool(node.flips) or ("compared", True) in node.arguments, stored=True)
+    return HostRead(error, reaches=True)
 
 
 def _attributed(op: OpRecord, nodes: dict[int, Node]) -> OpRecord:

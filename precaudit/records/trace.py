@@ -89,6 +89,8 @@ class TraceRecord(Record):
     """The precision modes that were emulated on the CPU during the trace."""
     exhaustive: bool = False
     own_only: bool = False
+    steered: bool = False
+    """The shadow made every choice, so the real values are not those of the program without a trace."""
     rank: int = 0
     world_size: int = 1
     replicas_differ: list[Observation] = field(default_factory=list)

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from precaudit.records.comparison import ComparisonRecord
+from precaudit.records.comparison import ComparisonRecord, Verdict
 from precaudit.report import comparison_wording as wording
 from precaudit.report import text
 from precaudit.report.document import Fact
@@ -32,6 +32,8 @@ def render_comparison(comparison: ComparisonRecord) -> Iterator[RenderableType]:
     yield Text()
     yield from map(Text, wording.evidence(comparison))
     yield Text(wording.label(comparison), style="dim")  # with nothing added, it fits a line of 80
+    if comparison.rerun and comparison.verdict is Verdict.UNDETERMINED:
+        yield Text("Next: precaudit.check_runs(a, b) or precaudit diff, which rerun to settle it.")
 
 
 def headline_style(comparison: ComparisonRecord) -> str:

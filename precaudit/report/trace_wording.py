@@ -160,6 +160,11 @@ def coverage(trace: TraceRecord) -> list[str]:
             "Not checked: cancellation, values that a cast merges, and choices that rounding flips. They "
             "show only against a whole run in fp64, which own_only leaves out."
         )
+    if trace.steered:
+        said.append(
+            "The shadows steered this run, so its values are not those of the program without a trace, and "
+            "what rounding does by way of Python or of a choice is not measured."
+        )
     if trace.emulated:
         said.append(f"Emulated on the CPU, not run on a GPU: {', '.join(trace.emulated)}.")
     if trace.error:

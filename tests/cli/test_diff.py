@@ -79,3 +79,14 @@ def test_no_value_from_a_command_line_is_in_the_report_or_the_log(tmp_path, capf
     report = (tmp_path / "report.md").read_text()
     assert "my train.py --token ... --key=... ... --tanh (b)" in report
     assert "hush" not in report + "".join(capfd.readouterr())
+
+
+def test_a_number_that_python_reads_is_settled_by_steering(tmp_path, capfd):
+    reading = "model[1].register_forward_hook(lambda _, x, y: y * (1 + y.std().item()))\nmodel.to(dtype)"
+    (tmp_path / "my train.py").write_text(SCRIPT.replace("model.to(dtype)", reading))
+    assert main(["diff", "--steps", "1", "--keep", "traces", PLAIN, f"{PLAIN} --bf16"]) == 0
+    out, err = capfd.readouterr()
+    assert "tracing b again: rounding may have reached the shadows, as at my train.py" in err
+    assert "verdict reduced_precision, basis shadows" in out
+    kept = [precaudit.load(f"traces/{name}.precaudit").record.steered for name in ("b", "b-steered")]
+    assert kept == [False, True]

@@ -198,7 +198,8 @@ def dequantised(levels):
     [
         (lambda t: (t + 0.5).floor(), "reduced_precision"),
         (lambda t: t.round().minimum(torch.tensor(63.0)).maximum(torch.tensor(-64.0)), "reduced_precision"),
-        (lambda t: t.floor(), "different_math"),
+        # Each row's peak is a whole level, so the rounding of STEP, which only b has, tips it too.
+        (lambda t: t.floor(), "undetermined"),
         (lambda t: t.round().to(torch.int8).to(torch.uint8), "different_math"),
         (lambda t: t.round().clamp(0, 255), "different_math"),
         (lambda t: (t + torch.rand_like(t)).floor(), "undetermined"),
@@ -207,6 +208,11 @@ def dequantised(levels):
 )
 def test_other_ways_to_reach_the_levels(levels, verdict):
     assert check_models(plain, dequantised(levels), rows()).verdict == verdict
+
+
+def test_flooring_for_rounding_is_a_bug():
+    diff = check_models(plain, lambda x: F.linear(x, (WEIGHT / 0.03).floor() * 0.03), rows())
+    assert diff.verdict == "different_math"
 
 
 def test_clipping_before_the_scale_is_not_called_a_bug():

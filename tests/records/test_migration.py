@@ -44,14 +44,14 @@ def test_a_narrow_accumulator_is_attributed(tmp_path):
     assert compare(run(None), as_format_1(run(torch.bfloat16), tmp_path / "old")).precision_share > 0.9
 
 
-def test_a_number_that_came_back_is_still_recognised(tmp_path):
+def test_a_number_that_was_read_may_have_come_back(tmp_path):
     x = torch.rand(100_000, generator=torch.Generator().manual_seed(0))
     runs = [
         as_format_1(traced_call(lambda t=t: x / (1e-6 + x.to(t).norm().item())), tmp_path / str(t))
         for t in (torch.float32, torch.float16)
     ]
     diff = compare(*runs)
-    assert (diff.verdict, diff.basis) == ("reduced_precision", "structure")
+    assert (diff.verdict, diff.rerun) == ("undetermined", "steered")
 
 
 @torch.library.custom_op("migration::double", mutates_args=())

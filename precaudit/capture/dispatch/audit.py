@@ -14,8 +14,8 @@ from precaudit.capture.measure.own_error import LookInside, OwnError
 from precaudit.capture.measure.watching import Watch
 from precaudit.capture.measure.whole import Whole
 from precaudit.capture.record.arguments import scalar_arguments
-from precaudit.capture.shadow import following, memory
-from precaudit.capture.shadow.host_reads import HostReads
+from precaudit.capture.shadow import following, memory, steering
+from precaudit.capture.shadow.host_reads import HostReads, Returned
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import REINTERPRETED, Provenance
 from precaudit.capture.shadow.replay import Replay
@@ -48,8 +48,12 @@ class Audit:
         self.inputs: tuple[int, ...] = ()
         self.taint = 0
         self._arguments: tuple[tuple[str, Argument], ...] = ()
-        self._read: int | None = None
-        """The rounded host read that may have come back to this op."""
+        self._returned: Returned | None = None
+        self.steered = self.provenance.steers(site)
+        self.answer: Any = None
+        """In a steered trace: the number that Python gets in place of the op's own."""
+        self.reads_floats = False
+        """Known only in a steered trace."""
         self.given: list[Whole | Watch] = []
         """The errors of the inputs that were watched."""
         self.exact = True
@@ -60,6 +64,8 @@ class Audit:
         self.following: following.Following | None = None
         self.patching = False
         """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
+        self.reshaped = False
+        """Steering replaced its results, so nothing is left of the kernel's work to measure."""
         self.suspect = Suspect(self.provenance.builder, call, rule, site)
 
     def prepare(self, drawing: bool) -> None:
@@ -79,6 +85,8 @@ class Audit:
                         provenance.builder.unaudited(self.site, REINTERPRETED)
                 else:
                     state = provenance.read(tensor, self.site)
+                    if self.steered:
+                        self._steer_input(name, tensor, state)
                     self.exact = self.exact and state.exact
                     self.taint |= state.taint
                     if state.whole is not None:
@@ -89,7 +97,7 @@ class Audit:
         self.inputs = tuple(inputs)
         self.suspect.prepare(call)
         self._arguments = scalar_arguments(call)
-        self._read = self.host_reads.behind(self.site, self._arguments)
+        self._returned = self.host_reads.behind(self.site, self._arguments)
         if not provenance.own_only and not drawing and self._has_levels():
             self.following = following.Following(call, rule, self.site, self.states, provenance)
         if self.written and not drawing:
@@ -99,28 +107,50 @@ class Audit:
                 if self._updates():
                     self.own.keep_shadow(tensors_in(self.replay.wide["self"])[0])
 
+    def _steer_input(self, name: str, tensor: Tensor, state: StorageState) -> None:
+        self.reads_floats = self.reads_floats or is_inexact(tensor)
+        if name in self.rule.sets_shape and not is_inexact(tensor) and not state.exact:
+            steering.overwrite(self.provenance, state)  # a compiled kernel's choice, which was not steered
+        elif name == "self" and self.call.op.base == "_amp_foreach_non_finite_check_and_unscale_":
+            steering.mend_overflow(self.provenance, tensor, state)
+
+    def draw_from_shadows(self) -> Tensor:
+        """In place of the real op and of `finish`."""
+        real, shadow = steering.draw(self.call, self._new_replay().wide)
+        self.resync(real, None)
+        if is_inexact(real) and shadow is not real and self.call.op.base != "bernoulli":
+            memory.store(real, self.provenance.memory.state(real), shadow)
+        return real
+
     def finish(self, returned: Any) -> None:
         rule, provenance = self.rule, self.provenance
         results = rule.results(self.call, returned)
         if isinstance(returned, bool) and not self.written:
-            if not self.exact and not provenance.own_only:
-                self.host_reads.decided(self.site, self.inputs, returned, self._new_replay().wide.run())
+            if (self.steered or not self.exact) and not provenance.own_only:
+                true = self._new_replay().wide.run()
+                self.answer = true if self.steered else None
+                self.host_reads.decided(self.site, self.inputs, true if self.steered else returned, true)
             return
         if not results:
             for tensor in self.call.tensors():
                 self.host_reads.left(tensor, self.site)
+            if self.steered and not self.exact and self.call.op.base == "_local_scalar_dense":
+                self.answer = steering.numbers(provenance, self.call["self"].reshape(()), self.site)
             return
+        if self.steered and not self.exact and "self" in rule.sets_shape and not self.written:
+            shadows = reference.run_wide(self._new_replay().wide, rule, results, shadow=True)
+            self.reshaped = steering.reshape(results, shadows)
         if rule.resolve and rule.moves:
             _await_copy(self.call, results)
         if rule.drawn:
             self.call = self.call.replace(**rule.drawn(self.call, returned))
         states = {name: provenance.memory.state(real) for name, real in results.items()}
-        own = None if self.patching else self._measure(results)
+        own = None if self.patching or self.reshaped else self._measure(results)
         shadows = {} if provenance.own_only else self._replay(results, states)
         first = next(iter(results))
         if self.following:
             self.following.finish(results[first], states[first])
-        arguments, read = self._arguments, self._read
+        arguments, read = self._arguments, self._returned.read if self._returned else None
         if self.replay and self.replay.forced:
             self.taint |= Taint.FORCED.value
         roles = {name: self._role(name, real) for name, real in results.items()}
@@ -154,10 +184,22 @@ class Audit:
             elif (
                 reference.is_recorded(name, real, rule)
                 and self.call.get("output_mask") is None
-                and not (rule.outputs or self.patching)
+                and not (rule.outputs or self.patching or self.reshaped)
             ):
                 provenance.builder.unaudited(self.site, f"its reference gives no result for {name}")
         self.suspect.finish(own, returned, results, self.given, states[first].whole)
+        if self.steered:
+            self._steer_results(results, states)
+
+    def _steer_results(self, results: dict[str, Tensor], states: dict[str, StorageState]) -> None:
+        """After the kernel's own choices have been checked."""
+        for name, real in results.items():
+            state = states[name]
+            if is_inexact(real):
+                if state.guarded:  # NumPy may look at this memory again
+                    steering.overwrite(self.provenance, state)
+            elif not state.exact and steering.is_choice(self.call):
+                steering.overwrite(self.provenance, state)
 
     def resync(self, returned: Any, reason: str | None) -> None:
         """Take the real results as their shadows: a random draw or, with a `reason`, an unchecked op."""
@@ -228,12 +270,12 @@ class Audit:
         )
 
     def _new_replay(self) -> Replay:
-        returned = partial(self.host_reads.returned, read=self._read if self._restored else None)
+        returned = partial(self.host_reads.with_shadows, returned=self._returned)
         return Replay(self.call, self.rule, self.states, self.inputs, returned)
 
     @property
     def _restored(self) -> bool:
-        return self._read is not None and self.host_reads.is_unchanged(self._read, self._arguments)
+        return self._returned is not None and bool(self._returned.shadows)
 
     def _replay(self, results: dict[str, Tensor], states: dict[str, StorageState]) -> dict[str, Tensor]:
         """Give the results their shadows, and return those that were computed."""
@@ -280,7 +322,7 @@ class Audit:
         if real.is_cpu and not flips:
             return
         builder.fill_later(key, "flips", int, flips)
-        if not is_inexact(real) and not (self.replay and self.replay.forced):
+        if not is_inexact(real) and not self.reshaped and not (self.replay and self.replay.forced):
             wrong = wrong_choices(self.call, self.rule, results, name)
             builder.fill_later(key, "wrong_choices", int, wrong)
             self.suspect.chose_wrongly |= real.is_cpu and bool(wrong)

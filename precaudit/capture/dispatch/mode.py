@@ -1,7 +1,7 @@
 """The one dispatch mode. It runs every op as it would have run, and audits it on the side."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,14 +21,14 @@ from precaudit.capture.observe.frameworks import is_padding
 from precaudit.capture.observe.models import leaves
 from precaudit.capture.observe.observer import Observer
 from precaudit.capture.record.builder import TraceBuilder, why_unchecked
-from precaudit.capture.shadow import memory
+from precaudit.capture.shadow import memory, steering
 from precaudit.capture.shadow.devices import capturing
 from precaudit.capture.shadow.host_reads import HostReads
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.emulate import state as emulation
 from precaudit.emulate.emulator import is_emulated
 from precaudit.records.graph import Role
-from precaudit.records.ops import IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
+from precaudit.records.ops import DRAWN_FROM, IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
 from precaudit.rules.random import DRAWS_INSIDE
 
@@ -36,7 +36,6 @@ _NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have n
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
 _MUL, _RECORD_STREAM = torch.ops.aten.mul.Tensor, torch.ops.aten.record_stream.default
 _NUMBERS = frozenset((bool, int, float, complex))
-_DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from the real draw"
 
 
 class Tracer(_torch.QuickMode):
@@ -117,6 +116,8 @@ class Tracer(_torch.QuickMode):
             return self.collective(call, site, lambda: func(*args, **kwargs))
         if way is Way.FLATTEN:
             return self._flatten(call, site)
+        if way is Way.DRAW and self.provenance.steers(site) and steering.is_shifted_normal(call):
+            return self._inside(steering.shifted_normal, call)
         if any(map(_torch.may_be_lazy_view, tensors)):
             with _torch.lazy_views_restored():
                 return self._audit(info, call, site, tensors, args, kwargs)
@@ -183,6 +184,9 @@ class Tracer(_torch.QuickMode):
             # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
             if self.devices.used and audits and audit.written and site.phase is not Phase.OPTIMIZER:
                 self._attempt(site, self.doubts.look)
+            if drawing and audit.reads_floats and audits[0][1] is None:
+                with suppress(RuntimeError):  # the real op then says what is wrong with its weights
+                    return audit.draw_from_shadows()
         generators = _generators(tensors) if info.foreign else None
 
         returned = self._run_with_room(info, args, kwargs, audits)
@@ -197,7 +201,7 @@ class Tracer(_torch.QuickMode):
                 if drawing:
                     continuous = not audit.exact and info.op.base not in ("bernoulli", "bernoulli_")
                     failure = failure or (
-                        _DRAWN_FROM if continuous and any(map(is_inexact, tensors_in(own))) else None
+                        DRAWN_FROM if continuous and any(map(is_inexact, tensors_in(own))) else None
                     )
                 else:
                     failure = failure or random or _failure(audit.finish, own)
@@ -206,6 +210,8 @@ class Tracer(_torch.QuickMode):
             if self.devices.used:
                 self._attempt(site, self.doubts.look)
             self._attempt(site, builder.flush_if_due)
+        if audits and audits[0][0].answer is not None:
+            return audits[0][0].answer
         return returned
 
     def _attempt(self, site: Site, work: Callable[[], None]) -> None:
@@ -330,15 +336,13 @@ class Tracer(_torch.QuickMode):
             with self.observer.observing("torch.tensor") as site:
                 state, value = self.provenance.memory.state(tensor), tensor.item()
                 if state.node is None:
-                    if tensor.is_floating_point() and value in self.host_reads.shadows:
-                        true = torch.full_like(tensor, self.host_reads.shadows[value], dtype=torch.float64)
-                        memory.store(tensor, state, true)
-                    self.provenance.wrote(
-                        tensor, state, site, Role.CONSTANT, (), arguments=(("value", value),)
-                    )
-        elif self.host_reads.shadows:
+                    arguments = (("value", value),)
+                    returned = self.host_reads.gathered(tensor) or self.host_reads.behind(site)
+                    read = returned.read if returned else None
+                    self.provenance.wrote(tensor, state, site, Role.CONSTANT, (), arguments, returned=read)
+        elif self.host_reads.has_numbers:
             with self.observer.observing("torch.tensor") as site:
-                self.host_reads.gathered(tensor, site)
+                self.host_reads.gathered(tensor)
         return tensor
 
     def _unshadowed(

@@ -91,6 +91,9 @@ class Setting:
 # These read a tensor's memory without going through the dispatcher.
 SHARING = tuple(Method(torch.Tensor, name) for name in ("numpy", "data_ptr", "__dlpack__"))
 COPYING = (Method(torch.Tensor, "tolist"),)
+# These round Python's numbers to a tensor's format before the dispatcher sees them.
+CONSTRUCTING = Method(torch, "tensor"), Method(torch, "as_tensor"), Method(torch.Tensor, "new_tensor")
+ASSIGNING = Method(torch.Tensor, "__setitem__")
 # A future's callback runs in a thread that has no dispatch mode.
 CALLBACKS = tuple(Method(_torch.Future, name) for name in ("then", "add_done_callback"))
 # NCCL starts the collectives between these two calls only at the second.
@@ -177,6 +180,7 @@ BY_A_TRACE = (
     Setting("recomputation", "capture/regions/dynamo.py", lambda: recomputation().current()),
 )
 BY_A_TRACE_WITH_CUDA = PEER_BROADCASTS
+BY_A_STEERED_TRACE = (*CONSTRUCTING, ASSIGNING)
 BY_PRECISION = (
     Setting("the emulating mode", "emulate/emulator.py", _torch.active_modes),
     Setting("torch.compile, switched off", "emulate/precision.py", _torch.compile_stance),

@@ -32,6 +32,9 @@ _OPTIMIZING = tuple(
     for part in ("optim/", "amp/grad_scaler.py", "nn/utils/clip_grad.py")
 )
 _COMPILING = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_BETWEEN = "_tensor.py _ops.py _compile.py _dynamo/ overrides.py utils/_ distributed/tensor/"
+_DISPATCHING = (_PACKAGE, *(os.path.join(_TORCH, *part.split("/")) for part in _BETWEEN.split()))
+"""The files that only pass a call on, from a `Tensor` method to the dispatch mode."""
 _REMEMBERED_NODES = 1 << 17
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -70,9 +73,11 @@ def user_frame(frame: FrameType | None = None) -> FrameType | None:
 
 
 def calling_frame() -> FrameType | None:
-    """The frame that called the running op or `Tensor` method. It may be one of torch's optimizers."""
+    """The frame that called the running op or `Tensor` method. It may be torch's own, as an optimizer's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _classify(frame.f_code.co_filename) not in (_USER, _OPTIMIZER):
+    while frame is not None and frame.f_code.co_filename.startswith(_DISPATCHING):
+        if frame.f_code.co_filename.startswith(_EXAMPLES):
+            break
         frame = frame.f_back
     return frame
 

@@ -129,7 +129,7 @@ class Channel:
             for i, rank in enumerate(self.global_ranks)
             if self._store.get(f"here/{i}").decode() != self.options
         ]
-        return f"{ranks_named(others)} traces with other options; exhaustive and own_only must match"
+        return f"{ranks_named(others)} traces with other options; exhaustive, own_only and steer must match"
 
     def _connect(self) -> Any:
         while not poll(lambda: self._closed.is_set() or self._store.add("present", 0) >= self.size, 1):

@@ -145,7 +145,10 @@ class Collectives:
 
     def _channel(self, group: Any) -> Channel:
         if group.group_name not in self.channels:
-            options = f"exhaustive={self.exhaustive},own_only={self.provenance.own_only}"
+            provenance = self.provenance
+            options = (
+                f"exhaustive={self.exhaustive},own_only={provenance.own_only},steer={provenance.steered}"
+            )
             self.channels[group.group_name] = Channel(group, options, self.timeout)
         return self.channels[group.group_name]
 

@@ -1,10 +1,11 @@
 """Values that Python or NumPy reads, and the ops to which they may come back."""
 
-import math
 import sys
+import traceback
 from contextlib import suppress
+from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from precaudit.capture.dispatch.sites import calling_frame, user_frame
 from precaudit.capture.measure import whole
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
-from precaudit.capture.shadow.reach import reach
-from precaudit.capture.shadow.source import positions
+from precaudit.capture.shadow.reach import Reach, reach
+from precaudit.capture.shadow.source import End, positions
 from precaudit.numerics import sketch
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, HostRead, Node, Role
@@ -23,23 +24,44 @@ from precaudit.rules.call import Call, is_inexact
 
 _REMEMBERED = 4096
 _SIGNIFICANT_BITS = 16
-"""A float with fewer could equal an unrelated constant by chance."""
+"""A float with this many is recognised wherever it comes back. A shorter one, as every bf16 number is, could
+equal a literal by chance, so it is recognised only where the source code hands it on unchanged."""
+_CALLERS = 4
+"""So many frames tell the places of two reads apart."""
 _LISTED = 64
 """The numbers of a `tolist()` up to this length find their way back too."""
-_NEAR = 16
-"""A threshold within this many errors of a number may lie between the two runs' values of it."""
+
+
+class Returned(NamedTuple):
+    """A read that may have come back to an op."""
+
+    read: int
+    """The key of its node."""
+    shadows: dict[float, float]
+    """The op's numbers that are the very ones that were read, and their shadows."""
+
+
+class _Link(NamedTuple):
+    read: int
+    unchanged: tuple[float, float] | None
+    """The number and its shadow, if nothing else that was computed from it gets to this expression."""
 
 
 class HostReads:
     def __init__(self, provenance: Provenance) -> None:
-        self.provenance, provenance.read_behind = provenance, self.behind
-        self.shadows: dict[float, float] = {}
-        self._reached: dict[str, dict[tuple[int | None, int | None], int]] = {}
-        """By file and by the end of an expression, the latest rounded read that reaches it."""
-        self._scalars: dict[float, int] = {}
-        """The read behind each number that came back. Backward uses it again, with no expression to show."""
-        self._numbers: dict[int, tuple[float, float]] = {}
-        """The real value and the shadow of each rounded float that was read, by its node."""
+        self.provenance, provenance.read_behind = provenance, self._read_behind
+        self._numbers: dict[float, tuple[float, int]] = {}
+        """For each long float that was read, its shadow and the key of the read."""
+        self._links: dict[str, dict[End, _Link]] = {}
+        """By file and by the end of an expression, the latest read that reaches it."""
+        self._forward: dict[tuple[str, int, float], Returned] = {}
+        """By line and number. Backward uses a number again, with no expression to show where it is from."""
+        self._unclear: dict[object, Reach] = {}
+        """By the place of the read. Only this answer is safe to repeat, whatever the variables hold now."""
+
+    @property
+    def has_numbers(self) -> bool:
+        return bool(self._numbers)
 
     def left(self, tensor: Tensor, site: Site, *, shared: bool = False) -> None:
         """Note that a tensor's values left torch; `shared` if others can now write to their memory."""
@@ -51,117 +73,145 @@ class HostReads:
             memory.guard(state)
         state = provenance.read(tensor, site)
         writer = provenance.builder.node(state.node)
-        drawn = writer is not None and writer.role is Role.DRAW
-        if (state.exact and not drawn) or state.node is None or site.op == "Tensor.data_ptr":
+        steered, role = provenance.steers(site), writer.role if writer else None
+        # A steered value has no error, but the ops that made it still belong to the results that it reaches.
+        computed = steered and role not in (Role.STATE, Role.SOURCE, Role.CONSTANT)
+        notable = not state.exact or role is Role.DRAW or computed
+        if not notable or state.node is None or site.op == "Tensor.data_ptr":
             return
-        shadow, pair, flips, error = memory.peek(tensor, state), None, 0, 0.0
+        shadow = memory.peek(tensor, state)
+        given = shadow if steered and not shared else tensor
+        pair, digest, flips, error = None, None, 0, 0.0
         if tensor.numel() == 1 and not tensor.is_complex():
-            pair = float(tensor.item()), float(shadow.item())
+            pair = float(given.item()), float(shadow.item())
+        elif not tensor.is_complex():
+            digest = int(sketch.digest(given.double()))
         if not is_inexact(tensor):
-            flips = int((tensor != shadow).sum())
-        elif tensor.numel() and not drawn:
+            flips = int((given != shadow).sum())
+        elif given is not shadow and tensor.numel():
             error = float(whole.measure(tensor, shadow).rel)
-            if tensor.numel() <= _LISTED and not tensor.is_complex():
-                for real, true in zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True):
-                    self._remember(real, true)
-        digest = None if pair or tensor.is_complex() else int(sketch.digest(tensor.double()))
-        described = dtype_name(tensor.dtype), tuple(tensor.shape)
-        self._add(site, (state.node,), *described, error, flips, pair, digest)
-
-    def decided(self, site: Site, inputs: tuple[int, ...], real: bool, true: bool) -> None:
-        """Note the answer of an op such as `allclose`, and the one that the shadows give."""
-        self._add(site, inputs, "bool", (), 0.0, int(real != true), (float(real), float(true)), None)
-
-    def _add(
-        self,
-        site: Site,
-        inputs: tuple[int, ...],
-        dtype: str,
-        shape: tuple[int, ...],
-        error: float,
-        flips: int,
-        pair: tuple[float, float] | None,
-        digest: int | None,
-    ) -> None:
-        read, expressions = HostRead(error), set()
-        if (error or flips) and (frame := calling_frame()):
-            found = reach(frame)
-            branches = (dtype == "bool" and not shape) or any(_is_near(t, pair) for t in found.thresholds)
-            read, expressions = HostRead(error, branches, found.cancels, found.stored), found.expressions
-            # A library's ops, and those of the expression that made the read, run under the user's call.
-            if (caller := user_frame()) and (caller is not frame or site.op == "aten._local_scalar_dense"):
-                expressions |= {(caller.f_code.co_filename, *_end(caller))}
-            if pair is None:  # an array may be a tensor again by then; a number that is returned is a metric
-                expressions |= {(call.f_code.co_filename, *_end(call)) for call in found.libraries}
+        found = self._follow() if error or flips or computed else Reach()
+        dtype, shape, read = dtype_name(tensor.dtype), tuple(tensor.shape), HostRead(error, found.unclear)
         node = Node(
-            site, Role.ESCAPE, inputs, (), "out", dtype, shape, flips, digest=digest, escaped=pair, read=read
+            site,
+            Role.ESCAPE,
+            (state.node,),
+            (),
+            "out",
+            dtype,
+            shape,
+            flips,
+            digest=digest,
+            escaped=pair,
+            read=read,
         )
-        key = self.provenance.builder.add_node(node)
-        if pair and error:
-            _keep(self._numbers, key, pair)
-        for file, line, column in expressions:
-            self._reached.setdefault(file, {})[line, column] = key
+        key = provenance.builder.add_node(node)
+        self._link(key, found, pair if error else None)
+        if error and tensor.numel() <= _LISTED and not tensor.is_complex():
+            for real, true in zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True):
+                if _is_long(real):
+                    _keep(self._numbers, real, (true, key))
 
-    def behind(self, site: Site, arguments: tuple[tuple[str, Argument], ...] = ()) -> int | None:
-        """The rounded read, if there is one, that may have set an argument or an input of the running op."""
-        if not self._reached:
+    def decided(self, site: Site, inputs: tuple[int, ...], given: bool, true: bool) -> None:
+        """Note the answer that Python was given by an op such as `allclose`, and that of the shadows."""
+        found = self._follow() if given != true or self.provenance.steers(site) else Reach()
+        pair, read = (float(given), float(true)), HostRead(0.0, found.unclear)
+        node = Node(
+            site, Role.ESCAPE, inputs, (), "out", "bool", (), int(given != true), escaped=pair, read=read
+        )
+        self._link(self.provenance.builder.add_node(node), found, None)
+
+    def _follow(self) -> Reach:
+        frame = calling_frame()
+        if frame is None:
+            return Reach(unclear=True)
+        callers = islice(traceback.walk_stack(frame), _CALLERS)
+        place = tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each, _ in callers)
+        found = self._unclear.get(place) or reach(frame)
+        if found.unclear:
+            _keep(self._unclear, place, found)
+        return found
+
+    def _link(self, key: int, found: Reach, pair: tuple[float, float] | None) -> None:
+        for expression in found.unchanged | found.changed:
+            file, line, column = expression
+            link = _Link(key, None if expression in found.changed else pair)
+            self._links.setdefault(file, {})[line, column] = link
+
+    def behind(self, site: Site, arguments: tuple[tuple[str, Argument], ...] = ()) -> Returned | None:
+        """The read, if there is one, that may have set an argument or an input of the running op."""
+        if not self._links and not self._numbers:
             return None
         scalars = [value for _, value in arguments if isinstance(value, float)]
+        if recognised := self.recognised(scalars):
+            return recognised
         if site.phase is Phase.BACKWARD:
-            return next((self._scalars[x] for x in scalars if x in self._scalars), None)
+            earlier = (self._forward.get((site.file, site.line, x)) for x in scalars)
+            return next(filter(None, earlier), None)
+        link = self._running_link() if self._links else None
+        if link is None:
+            return None
+        shadows = dict([link.unchanged]) if link.unchanged and link.unchanged[0] in scalars else {}
+        returned = Returned(link.read, shadows)
+        for scalar in shadows or scalars:
+            _keep(self._forward, (site.file, site.line, scalar), returned)
+        return returned
+
+    def recognised(self, numbers: list[float]) -> Returned | None:
+        """The latest read that gave any of these numbers."""
+        known = {number: self._numbers[number] for number in numbers if number in self._numbers}
+        if not known:
+            return None
+        latest = max(key for _, key in known.values())
+        return Returned(latest, {number: true for number, (true, _) in known.items()})
+
+    def _read_behind(self, site: Site) -> int | None:
+        returned = self.behind(site)
+        return returned.read if returned else None
+
+    def _running_link(self) -> _Link | None:
         frame: FrameType | None = sys._getframe(1)
+        innermost = True
         while frame is not None:
-            ends = self._reached.get(frame.f_code.co_filename)
-            if ends and (key := ends.get(_end(frame))) is not None:
-                for scalar in scalars:
-                    _keep(self._scalars, scalar, key)
-                return key
+            ends = self._links.get(frame.f_code.co_filename)
+            if ends and (link := ends.get(_end(frame))) is not None:
+                # A function that is handed the number has literals of its own.
+                return link if innermost else link._replace(unchanged=None)
+            innermost = innermost and user_frame(frame) is not frame
             frame = frame.f_back
         return None
 
-    def is_unchanged(self, read: int | None, arguments: tuple[tuple[str, Argument], ...]) -> bool:
-        """Whether the only float that an op takes is the very number that was read."""
-        floats = {value for _, value in arguments if isinstance(value, float)}
-        return read in self._numbers and floats == {self._numbers[read][0]}
-
-    def returned(self, call: Call, read: int | None = None) -> Call:
-        """The call with each float that was read earlier replaced by its shadow.
-
-        Any float with enough digits is recognised. A 16-bit one is only if it `is_unchanged` since `read`.
-        """
-        if not self.shadows and read is None:
-            return call
-        known = self.shadows if read is None else dict([self._numbers[read]])
-        changes = {
-            name: _back(value, known)
-            for name, value in call.args.items()
-            if isinstance(value, float) or (name == "scalars" and isinstance(value, list))
-        }
+    def with_shadows(self, call: Call, returned: Returned | None) -> Call:
+        """The call with each float that was read earlier replaced by its shadow."""
+        changes: dict[str, Any] = {}
+        if returned and returned.shadows:
+            for name, value in call.args.items():
+                if isinstance(value, float):
+                    changes[name] = returned.shadows.get(value, value)
+                elif name == "scalars" and isinstance(value, list):
+                    changes[name] = [returned.shadows.get(item, item) for item in value]
         return call.replace(**changes) if changes else call
 
-    def gathered(self, tensor: Tensor, site: Site) -> None:
-        """Give the floats in a new `torch.tensor([...])` that were read earlier their shadows back."""
+    def gathered(self, tensor: Tensor) -> Returned | None:
+        """Give the floats in a new `torch.tensor(...)` that were read earlier their shadows back."""
         if not tensor.is_floating_point() or not 0 < tensor.numel() <= _LISTED:
-            return
-        values = tensor.reshape(-1).tolist()
-        if (true := _back(values, self.shadows)) != values and self.provenance.touch(tensor).node is None:
-            shadow = tensor.new_tensor(true, dtype=torch.float64).view(tensor.shape)
-            memory.store(tensor, self.provenance.read(tensor, site), shadow)
-
-    def _remember(self, real: float, true: float) -> None:
-        with suppress(OverflowError, ValueError):  # not finite
-            numerator = abs(real.as_integer_ratio()[0])
-            if numerator and (numerator // (numerator & -numerator)).bit_length() >= _SIGNIFICANT_BITS:
-                _keep(self.shadows, real, true)
+            return None
+        values, state = tensor.reshape(-1).tolist(), self.provenance.touch(tensor)
+        returned = self.recognised(values)
+        if returned and state.node is None:
+            true = [returned.shadows.get(value, value) for value in values]
+            memory.store(tensor, state, tensor.new_tensor(true, dtype=torch.float64).view(tensor.shape))
+        return returned
 
 
-def _back(value: Any, shadows: dict[float, float]) -> Any:
-    if isinstance(value, list):
-        return [_back(item, shadows) for item in value]
-    return shadows.get(value, value)
+def _is_long(number: float) -> bool:
+    with suppress(OverflowError, ValueError):  # not finite
+        numerator = abs(number.as_integer_ratio()[0])
+        return bool(numerator) and (numerator // (numerator & -numerator)).bit_length() >= _SIGNIFICANT_BITS
+    return False
 
 
-def _keep(table: dict[Any, Any], key: float, value: Any) -> None:
+def _keep(table: dict[Any, Any], key: Any, value: Any) -> None:
     """Add to a table that forgets its oldest entry when it is full."""
     table.pop(key, None)
     table[key] = value
@@ -169,14 +219,6 @@ def _keep(table: dict[Any, Any], key: float, value: Any) -> None:
         del table[next(iter(table))]
 
 
-def _end(frame: FrameType) -> tuple[int | None, int | None]:
+def _end(frame: FrameType) -> End:
     _, line, _, column = positions(frame.f_code)[frame.f_lasti // 2]
     return line, column
-
-
-def _is_near(threshold: float | None, pair: tuple[float, float] | None) -> bool:
-    """Whether rounding may have put a number on the other side of a threshold."""
-    if threshold is None or pair is None or not math.isfinite(sum(pair)):
-        return True
-    real, true = pair
-    return abs(threshold - true) <= _NEAR * abs(real - true)

@@ -24,8 +24,8 @@ OPAQUE = "it reads a fused kernel's internal result, such as its workspace, whic
 
 
 class Provenance:
-    def __init__(self, builder: TraceBuilder, own_only: bool) -> None:
-        self.builder, self.own_only = builder, own_only
+    def __init__(self, builder: TraceBuilder, own_only: bool, steered: bool = False) -> None:
+        self.builder, self.own_only, self.steered = builder, own_only, steered
         self.memory, self.summaries = ShadowMemory(), Summaries(builder.twins, builder.staging)
         self.doubts = Doubts(builder, self.memory)
         self._replayed: Site | None = None
@@ -38,6 +38,10 @@ class Provenance:
         """May start the shadow of a storage from before the trace with its unrounded values."""
         self.unquantised = False
         """The shadows skip the rounding of whatever is quantised inside the trace."""
+
+    def steers(self, site: Site) -> bool:
+        """The reference of a kernel is not steered, since the kernel that it is held against cannot be."""
+        return self.steered and not site.replayed
 
     def read(self, tensor: Tensor, site: Site) -> StorageState:
         """The state of a tensor that is about to be read, with a node, and a shadow that can be trusted."""
@@ -92,7 +96,7 @@ class Provenance:
             taint |= state.taint | (0 if state.lost is None else Taint.UNAUDITED.value)
         if role is Role.ADOPTED:
             taint |= Taint.UNAUDITED.value
-        if returned is not None:
+        if returned is not None and not self.steers(site):
             taint |= Taint.HOST.value
         dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
         node = Node(site, role, inputs, arguments, output, dtype, shape, taint=taint, returned=returned)
@@ -144,7 +148,8 @@ class Provenance:
         key = self.wrote(whole, state, site, Role.SOURCE, (), returned=self.read_behind(site))
         summarised = not self.own_only and not self.builder.full and whole.numel() > 0
         if summarised and not self.memory.devices.lack_fp64([whole]):
-            self.restore(whole, tensor, site)
+            if state.exact:  # or it has a shadow already, from the Python numbers that it was made of
+                self.restore(whole, tensor, site)
             value = self.summaries.summarise(whole, self.shadow(whole, state), identity=True, bag=True)
             stored = None
             if not whole.is_contiguous() and memory.covers(whole, state):

@@ -2,10 +2,14 @@
 
 import ast
 import linecache
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
+
+from precaudit.capture.dispatch.sites import is_library
 
 End = tuple[int | None, int | None]
 """The line and column where an expression ends. Its start, Python moves in calls over several lines."""
@@ -23,6 +27,7 @@ class Source:
         self.functions: dict[int, list[Function]] = defaultdict(list)
         self.calls: dict[str, list[ast.Call]] = defaultdict(list)
         """By the name of the function or method."""
+        self.parameters: set[Variable] = set()
         self._locals: dict[ast.AST, set[str]] = defaultdict(set)
         for node in self.parents:
             self._index(node)
@@ -46,6 +51,7 @@ class Source:
             self.functions[(decorators[0] if decorators else node).lineno].append(node)
         elif isinstance(node, ast.arg):
             self._locals[self.scope(node)].add(node.arg)
+            self.parameters.add((self.scope(node), node.arg))
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             self._locals[self.scope(node)].add(node.id)
 
@@ -97,7 +103,26 @@ def _source_of(code: CodeType, file: str) -> Source | None:
     return _parsed(file, "".join(linecache.getlines(file)))
 
 
-@lru_cache(maxsize=32)
+def own_sources(frame: FrameType) -> set[Source]:
+    """The user's files that are imported or have a running call."""
+    codes = {running.f_code for running, _ in traceback.walk_stack(frame)}
+    running = {source_of(code) for code in codes if not is_library(code.co_filename)}
+    return {source for source in running if source} | _imported(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _imported(modules: int) -> set[Source]:
+    """The number of `modules` only tells the cache when to look again."""
+    found = set()
+    for module in list(sys.modules.values()):
+        # A lazy module imports its contents when it is asked for any attribute.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and file.endswith(".py") and not is_library(file):
+            found.add(_parsed(file, "".join(linecache.getlines(file))))
+    return {source for source in found if source}
+
+
+@lru_cache(maxsize=1024)
 def _parsed(file: str, text: str) -> Source | None:
     try:
         return Source(file, ast.parse(text)) if text else None

@@ -4,9 +4,12 @@
 would then part the shadows of one function. So a step function sees its inputs without their last bits.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
+from precaudit.numerics.formats import FP32
 from precaudit.numerics.rounding import shorten
 from precaudit.rules.call import Call
 from precaudit.rules.decisions import is_comparing, is_ranking, is_rounding
@@ -32,6 +35,16 @@ def settled(call: Call) -> Call:
         elif isinstance(value, Tensor) and value.dtype is torch.float64 and name not in call.op.outs:
             changes[name] = value.copy_(_settle(value)) if name in call.op.written else _settle(value)  # type: ignore[assignment]
     return call.replace(**changes)
+
+
+def settled_number(x: float) -> float:
+    """For Python to read. It keeps all its bits, unless only noise parts it from a number such as 1."""
+    if not 0 < abs(x) < _WHOLE_NUMBERS:
+        return x
+    fraction, exponent = math.frexp(x)
+    short = round(fraction * 2**_BITS)
+    fits_fp32 = short % 2 ** (_BITS - FP32.precision) == 0
+    return math.ldexp(short, exponent - _BITS) if fits_fp32 else x
 
 
 def _settle(x: Tensor) -> Tensor:

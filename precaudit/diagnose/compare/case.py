@@ -5,27 +5,27 @@ from dataclasses import replace
 from functools import cached_property
 
 from precaudit.diagnose.compare import inputs, taint
-from precaudit.diagnose.compare.clues import coverage, draws, drift
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare.clues import coverage, draws
+from precaudit.diagnose.compare.clues.clue import Clue, Doubt, rerun_for
 from precaudit.diagnose.compare.clues.endings import other_endings
 from precaudit.diagnose.compare.clues.hidden import starts_in_attention
 from precaudit.diagnose.compare.clues.kernels import OuterTerms, other_path
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.clues.rounded import folded, misfit, unchecked
-from precaudit.diagnose.compare.decide import Evidence, Ground, Kernels, Match, Shadows, Tainted
+from precaudit.diagnose.compare.decide import Decision, Evidence, Ground, Kernels, Match, Shadows, Tainted
+from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of
 from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.match.results import compare_step, pooled
-from precaudit.diagnose.compare.match.runs import Run
+from precaudit.diagnose.compare.match.results import StepResults, compare_step
+from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.match.start import match_start
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.compare.rounding import Rounding
-from precaudit.numerics.formats import FP32
+from precaudit.records.comparison import Basis, Rerun
+from precaudit.records.graph import Taint
 from precaudit.records.ops import OTHER_PATH, RAN_EAGERLY
-
-_ROUNDED_CONSTANTS = Doubt.ROUNDED_NUMBER, Doubt.ROUNDED_TENSOR
 
 
 class Case:
@@ -38,6 +38,7 @@ class Case:
             if any(result.padded for result in step.results) and not starts_in_attention(a, b, step):
                 step.results = [result.whole or result for result in step.results]
                 unmasked.add(step.step)
+        _note_same_ops(a, b, self.steps)
         self.results = [result for step in self.steps for result in step.results]
         self.clues: dict[Ground, Clue] = {}
         self.fork: Divergence | None = None
@@ -71,7 +72,7 @@ class Case:
     def evidence(self) -> Evidence:
         if self._note(Ground.RESULTS, None if self.results else Clue(Doubt.NOTHING_IN_COMMON)):
             return Evidence(compared=False)
-        equal_bits = all(result.gap.identical for result in self.results)
+        equal_bits = all(result.gap.identical for result in self.results) and not self.rounding.differing
         missing = self._unfinished() or coverage.uncompared(self.a, self.b, self.steps, strictly=equal_bits)
         ending = missing or other_endings(self.a, self.b) or coverage.hidden_calls(self.a, self.b, self.steps)
         finished = not self._note(Ground.ENDING, ending)
@@ -81,13 +82,13 @@ class Case:
         if Ground.SHADOWS in self.clues:
             return Evidence(shadows=Shadows.MISSING)
         fork, kernels, narrower = self.fork, self._kernels(), self.rounding.narrower is not None
-        if fork is None or drift.only_noise_moved(fork):
+        if fork is None:
             return Evidence(finished=finished, kernels=kernels, narrower=narrower)
         given, rounded = self._inputs(fork)
         drawn, clue = draws.compare(fork)
         self._note(Ground.DRAWS, clue)
         found = None if given is Match.DIFFERENT else self._taint(fork, rounded)
-        found = self._note(Ground.TAINT, found and self._if_negligible(fork, found))
+        self._note(Ground.TAINT, found)
         return Evidence(
             finished=finished,
             shadows=Shadows.CLOSE if self._note(Ground.SHADOWS, _too_close(fork)) else Shadows.PART,
@@ -96,7 +97,7 @@ class Case:
             draws=drawn,
             tainted=Tainted.NO if found is None else Tainted.EXPLAINS if found.explains else Tainted.MAYBE,
             other_arguments=fork.other_arguments,
-            narrower=narrower or (found is not None and found.doubt in (Doubt.ROUNDED_START, Doubt.SKIPPED)),
+            narrower=narrower or (found is not None and found.doubt is Doubt.ROUNDED_START),
         )
 
     def placements(self) -> Iterable[str]:
@@ -114,13 +115,15 @@ class Case:
             self.clues[ground] = clue
         return clue
 
-    def _if_negligible(self, fork: Divergence, clue: Clue) -> Clue:
-        """A model's constant that is rounded to fp32 explains a gap that fp32 is too coarse to show."""
-        if clue.doubt not in _ROUNDED_CONSTANTS or not fork.first_diff or fork.first_diff.backward:
-            return clue
-        gap = pooled(self.results, lambda result: result.gap.shadow or 0.0)
-        error = pooled(self.results, lambda result: max(result.gap.errors))
-        return replace(clue, explains=True, subject=gap) if gap <= min(FP32.eps, error) else clue
+    def rerun(self, decision: Decision) -> Rerun | None:
+        clue = self.clues.get(decision.ground)
+        if clue is None or decision.basis not in (Basis.NONE, Basis.STRUCTURE):
+            return None
+        runs = self.a, self.b
+        found = rerun_for(clue.doubt, rounding_chose=any(map(_rounding_chose, runs)))
+        if found is Rerun.STEERED and all(run.steered for run in runs):
+            return None
+        return found
 
     def _inputs(self, fork: Divergence) -> tuple[Match, Mismatch | None]:
         """Whether the inputs are the same, and the first that is only rounded."""
@@ -180,6 +183,30 @@ class Case:
         if ours != theirs and all(any(step.backward for step in run.steps) for run in (a, b)):
             return Clue(Doubt.FEWER_UPDATES, f"a updates its parameters {ours} times and b {theirs} times")
         return None
+
+
+def _note_same_ops(a: Run, b: Run, steps: list[StepResults]) -> None:
+    """Most of a 16-bit run's error is no amplification, and would hide a small bug in the tolerance."""
+    expressions: list[dict[Ref, int]] = []
+    for step in steps:
+        for index, result in enumerate(step.results):
+            gap = replace(result.gap, same_ops=True)
+            # An exact run, as one in fp64, shows nothing. The expressions are slow to find.
+            if not min(gap.errors) or not result.gap.agrees or not gap.differs:
+                continue
+            expressions = expressions or [programs.expressions(run, scalars=False) for run in (a, b)]
+            ours = {expressions[0][ref] for ref in a.refs(result.a)}
+            if ours and ours == {expressions[1][ref] for ref in b.refs(result.b)}:
+                step.results[index] = replace(result, gap=gap)
+
+
+def _rounding_chose(run: Run) -> bool:
+    for _, node in run.nodes():
+        if node.flips or node.forced or (node.read is not None and node.read.error and node.read.reaches):
+            return True
+        if node.taint & Taint.HOST:
+            return True
+    return any(step.skipped for step in run.steps)
 
 
 def _alike_after_padding(fork: Divergence) -> bool:

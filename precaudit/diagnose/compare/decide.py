@@ -64,6 +64,8 @@ class Evidence:
     """The shadows part at an op with other arguments."""
     narrower: bool = False
     """One run uses a narrower format than the other."""
+    drifted: bool = False
+    """It is a later window of two long runs, which reach it with other weights."""
 
 
 class Ground(Enum):
@@ -77,6 +79,7 @@ class Ground(Enum):
     INPUTS = auto()
     DRAWS = auto()
     TAINT = auto()
+    WINDOW = auto()
 
 
 class Decision(NamedTuple):
@@ -95,6 +98,7 @@ def decide(e: Evidence) -> Decision:
         (e.equal_bits and not e.as_untraced, _undetermined(Ground.PATH)),
         (e.equal_bits and not e.finished, _undetermined(Ground.ENDING)),
         (e.equal_bits, Decision(Verdict.IDENTICAL, Basis.BITS, Ground.RESULTS)),
+        (e.drifted, Decision(Verdict.DIFFERENT_INPUTS, Basis.SHADOWS, Ground.WINDOW)),
         (e.shadows is Shadows.MISSING, _undetermined(Ground.SHADOWS)),
         (e.inputs is Match.DIFFERENT, Decision(Verdict.DIFFERENT_INPUTS, Basis.SHADOWS, Ground.INPUTS)),
         (e.draws is Match.DIFFERENT, Decision(Verdict.DIFFERENT_RANDOMNESS, Basis.SHADOWS, Ground.DRAWS)),

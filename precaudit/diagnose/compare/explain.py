@@ -7,7 +7,6 @@ from precaudit.diagnose.compare.case import Case
 from precaudit.diagnose.compare.causes import training
 from precaudit.diagnose.compare.causes.kernels import wrong_kernel
 from precaudit.diagnose.compare.causes.layouts import naming
-from precaudit.diagnose.compare.clues import drift
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.decide import Decision, Ground
@@ -18,7 +17,7 @@ from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
 from precaudit.diagnose.compare.remarks import limits
 from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.numerics.formats import find_format
-from precaudit.records.comparison import Basis, Verdict
+from precaudit.records.comparison import Basis, Rerun, Verdict
 
 _OPENINGS = {
     Verdict.IDENTICAL: "Identical",
@@ -28,6 +27,22 @@ _OPENINGS = {
     Verdict.DIFFERENT_RANDOMNESS: "Not rounding",
     Verdict.DIFFERENT_MATH: "Not rounding, but different mathematics",
     Verdict.UNDETERMINED: "Undetermined",
+}
+_BY_ITSELF = "precaudit diff does that by itself, and so does precaudit.check_runs(a, b)."
+_RERUNS = {
+    Rerun.STEERED: (
+        "To let the shadows make every choice, trace both runs with precaudit.trace(model, steer=True) or "
+        f"precaudit run --steer. {_BY_ITSELF}"
+    ),
+    Rerun.EXHAUSTIVE: (
+        "Trace both runs with precaudit.trace(model, exhaustive=True) or precaudit run --exhaustive. "
+        f"{_BY_ITSELF}"
+    ),
+    Rerun.REFERENCE: (
+        "For a verdict from the shadows, trace the rounded model with precaudit.trace(model, "
+        "reference=original). check_models and precaudit diff do that by themselves, and so does "
+        "precaudit.check_runs(a, b)."
+    ),
 }
 
 
@@ -40,9 +55,8 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
     fork, clue = case.fork, case.clues.get(decision.ground)
     match decision.verdict:
         case Verdict.UNDETERMINED if clue:
-            reason = _reason(clue)
-            remedy = clue.remedy or clue.doubt.value[1]
-            return Outcome(reason, clue.origin, clue.detail, remedy, amplifier=clue.amplifier)
+            remedy = _remedy(clue, case.rerun(decision))
+            return Outcome(_reason(clue), clue.origin, clue.detail, remedy, amplifier=clue.amplifier)
         case Verdict.IDENTICAL:
             return Outcome("every compared result has the same bits", warnings=_hidden(fork) if fork else ())
         case Verdict.DIFFERENT_INPUTS if case.mismatch:
@@ -60,9 +74,19 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
             outcome = training.shown(fork)
             return replace(outcome, evidence=(*outcome.evidence, *limits(fork)))
     outcome = _with_padding(case, case.rounding.outcome())
-    if decision.basis is Basis.STRUCTURE and clue and fork:
-        return _by_structure(outcome, clue, fork)
-    return replace(outcome, evidence=(drift.noise_sentence(fork), *outcome.evidence)) if fork else outcome
+    if decision.basis is Basis.STRUCTURE and clue:
+        return _by_structure(outcome, clue, case.rerun(decision))
+    return outcome
+
+
+def _remedy(clue: Clue, rerun: Rerun | None) -> str:
+    """It ends with the call that settles the doubt."""
+    own = clue.remedy or clue.doubt.value[1]
+    if rerun is None:
+        return own
+    if rerun is Rerun.STEERED and clue.doubt in (Doubt.READ, Doubt.CHOICE, Doubt.FORCED):
+        return _RERUNS[rerun]  # the line may be deep in a library, where the user can change nothing
+    return f"{own} {_RERUNS[rerun]}"
 
 
 def _beside_a_fault(case: Case, outcome: Outcome) -> Outcome:
@@ -103,9 +127,9 @@ def _other_inputs(mismatch: Mismatch) -> Outcome:
     return outcome
 
 
-def _by_structure(outcome: Outcome, clue: Clue, fork: Divergence) -> Outcome:
-    why, skipped = clue.detail, outcome.skipped
-    if clue.doubt in (Doubt.ROUNDED_NUMBER, Doubt.ROUNDED_TENSOR) and clue.origin:
+def _by_structure(outcome: Outcome, clue: Clue, rerun: Rerun | None) -> Outcome:
+    why = clue.detail
+    if clue.doubt in (Doubt.ROUNDED_NUMBER, Doubt.ROUNDED_CONSTANT, Doubt.ROUNDED_TABLE) and clue.origin:
         said = (
             f"The shadows are {clue.subject:.1e} apart, which is less than one rounding to fp32. It starts "
             f"at a constant that one run has rounded, at {clue.origin.site}: {why}. A bug that changes the "
@@ -115,15 +139,7 @@ def _by_structure(outcome: Outcome, clue: Clue, fork: Divergence) -> Outcome:
     if clue.doubt is Doubt.ROUNDED_START:
         why = "They were rounded before the trace began."
         reason = f"the program is the same, and {clue.subject}"
-        outcome = replace(
-            outcome, reason=reason, origin=clue.origin, difference=clue.detail, remedy=clue.remedy
-        )
-    elif clue.doubt is Doubt.SKIPPED:
-        outcome = replace(outcome, remedy=clue.doubt.value[1])
-    if clue.doubt in (Doubt.SKIPPED, Doubt.DRIFT):
-        skipped = (
-            f"the values from step {fork.step} on, where only the ops and their arguments were compared",
-        )
+        outcome = replace(outcome, reason=reason, origin=clue.origin, difference=clue.detail)
     said = (
         f"{why} That voids the shadows, so the verdict rests on both runs executing the same ops with the "
         "same arguments."
@@ -133,7 +149,7 @@ def _by_structure(outcome: Outcome, clue: Clue, fork: Divergence) -> Outcome:
         opening="Rounding, to judge by the ops",
         evidence=(said, *outcome.evidence),
         amplifier=clue.amplifier or outcome.amplifier,
-        skipped=skipped,
+        remedy=_remedy(clue, rerun),
     )
 
 

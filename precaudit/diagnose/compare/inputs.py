@@ -38,13 +38,14 @@ def made_inside(fork: Divergence, mismatch: Mismatch) -> bool:
     if seen.kind is Kind.START:
         return bool(host.reloaded(fork))
     behind = run.ancestors(run.refs([seen]))
-    if any(run.node(ref).role is Role.DRAW for ref in behind):
+    if drawn := [ref for ref in behind if run.node(ref).role is Role.DRAW]:
+        if any(draws.from_other_weights(fork, run, ref) for ref in drawn):
+            return True
         return draws.compare(fork)[0] is not Match.SAME
     if (shuffle := draws.shuffle(fork)) is not None:
         whole_dataset = seen.kind is Kind.SOURCE and seen.value.shape[:1] == shuffle[0].node(shuffle[1]).shape
         return not whole_dataset
-    after_a_read = any(read < ref for read in list(run.reads)[:1] for ref in behind)
-    return bool(host.reloaded(fork) or (after_a_read and (host.came_back(fork) or host.chosen(fork))))
+    return host.may_have_made(fork, run, behind)
 
 
 def _is_trained(run: Run, name: str, step: int) -> bool:

@@ -33,6 +33,8 @@ class Rounding:
         self.a, self.b, self.steps = a, b, steps
         results = [result for step in steps for result in step.results]
         self.differing = [result for result in results if not result.gap.identical]
+        if not self.differing and a.steered and b.steered and _overruled(a) != _overruled(b):
+            self.differing = results  # only steering has made their bits equal
         self.cones = (
             a.lineage(a.refs(seen for result in self.differing for seen in result.a)),
             b.lineage(b.refs(seen for result in self.differing for seen in result.b)),
@@ -304,6 +306,11 @@ class Rounding:
                         "size turns the noise around a true zero into a full step."
                     ),
                 )
+
+
+def _overruled(run: Run) -> list[int]:
+    """For each choice that the shadow took otherwise, in how many elements."""
+    return [node.flips for _, node in run.nodes() if node.flips]
 
 
 def update_op(run: Run, refs: list[Ref]) -> Ref | None:

@@ -1,7 +1,5 @@
 """A comparison from start to end: gather the evidence, decide, explain, and join that with the figures."""
 
-import math
-
 from precaudit.diagnose import reproducers
 from precaudit.diagnose.compare import harm, remarks
 from precaudit.diagnose.compare.case import Case
@@ -9,42 +7,18 @@ from precaudit.diagnose.compare.clues import rounded
 from precaudit.diagnose.compare.clues.structure import PLAUSIBLE
 from precaudit.diagnose.compare.decide import Decision, decide
 from precaudit.diagnose.compare.explain import explain
-from precaudit.diagnose.compare.match import boundaries, gaps
+from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.results import pooled
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.split.case import SplitCase
 from precaudit.diagnose.compare.split.detect import is_split
 from precaudit.numerics.formats import find_format
-from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, Verdict
-
-_LOPSIDED = 64
+from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord
 
 
 def compare_runs(a: Run, b: Run) -> ComparisonRecord:
     case = SplitCase(a, b) if is_split(a, b) else Case(a, b)
-    decision = decide(case.evidence())
-    if case.fork is None and decision.verdict is not Verdict.DIFFERENT_MATH:
-        return _closer_look(case) or _record(case, decision)
-    return _record(case, decision)
-
-
-def _closer_look(coarse: Case) -> ComparisonRecord | None:
-    """A 16-bit run's error makes the tolerance wide, though most of it is no amplification.
-
-    Where the other run is far more accurate, its error is the better measure, as long as both run the same
-    ops. So the shadows may part within the wide tolerance, but only at an op that has other arguments.
-    """
-    least, most = sorted(pooled(coarse.results, lambda result, i=i: result.error(i)) for i in (0, 1))  # type: ignore[misc]
-    if not 0 < _LOPSIDED * least < most < math.inf:
-        return None
-    with gaps.finer(2 * least / most):
-        if not any(result.gap.differs for result in coarse.results):
-            return None
-        case = type(coarse)(coarse.a, coarse.b)
-        evidence = case.evidence()
-        decision = decide(evidence)
-        proven = evidence.other_arguments and decision.verdict is Verdict.DIFFERENT_MATH
-        return _record(case, decision) if proven else None
+    return _record(case, decide(case.evidence()))
 
 
 def _record(case: Case, decision: Decision) -> ComparisonRecord:
@@ -78,6 +52,7 @@ def _record(case: Case, decision: Decision) -> ComparisonRecord:
         difference=outcome.difference,
         evidence=(*outcome.evidence, *case.placements(), *remarks.across_parts(a, b, deciding)),
         remedy=outcome.remedy,
+        rerun=case.rerun(decision),
         warnings=(*outcome.warnings, *healed, *unreduced, *remarks.warnings(a, b, steps)),
         values=tuple(result.record() for result in case.results),
         boundaries=tuple(diff.record(scale) for diff in diffs),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from precaudit.diagnose.compare.decide import Evidence, decide
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.match.start import match_start
@@ -12,7 +13,7 @@ from precaudit.diagnose.compare.split.detect import is_split
 from precaudit.diagnose.compare.split.layout import layouts
 from precaudit.diagnose.compare.split.tensors import place
 from precaudit.diagnose.findings import findings
-from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, Verdict
+from precaudit.records.comparison import EQUIVALENT, ComparisonRecord, Verdict
 from precaudit.records.findings import Severity
 from precaudit.records.trace import TraceRecord, Window
 from precaudit.records.windows import alone
@@ -93,9 +94,10 @@ def _nothing_in_common(a: TraceRecord, b: TraceRecord) -> ComparisonRecord:
         said.append(
             f"run {label} has " + (f"the {_named(starts)}" if starts else "no window, since none opened")
         )
+    decision = decide(Evidence(compared=False))
     return ComparisonRecord(
-        verdict=Verdict.UNDETERMINED,
-        basis=Basis.NONE,
+        verdict=decision.verdict,
+        basis=decision.basis,
         summary=f"Undetermined: the runs have no traced step in common; {' and '.join(said)}.",
         remedy="Trace both runs with the same start, at a step that both reach.",
     )
@@ -111,10 +113,12 @@ def _start_apart(a: Traces, b: Traces) -> bool:
 
 
 def _drifted(record: ComparisonRecord, start: int) -> ComparisonRecord:
+    decision = decide(Evidence(drifted=True))
     return replace(
         record,
-        verdict=Verdict.DIFFERENT_INPUTS,
-        basis=Basis.SHADOWS,
+        verdict=decision.verdict,
+        basis=decision.basis,
+        rerun=None,
         summary=(
             f"The runs had drifted apart before the window: they reach step {start:,} with other weights, "
             "and rounding in the earlier steps would do that as well as a bug."

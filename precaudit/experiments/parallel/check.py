@@ -1,6 +1,7 @@
 """`check_parallel`: train the same steps in one process and in parallel, and compare."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from precaudit.api.compare import Comparison, compare
+from precaudit.api.compare import Comparison
 from precaudit.api.trace import Trace
 from precaudit.capture.observe.models import is_wrapper
+from precaudit.capture.reference.originals import Originals
 from precaudit.emulate.precision import precision
 from precaudit.errors import UsageError
+from precaudit.experiments import reruns
 from precaudit.experiments.parallel import batches, ranks
 from precaudit.experiments.parallel.settings import Settings
 from precaudit.experiments.parallel.training import InBfloat16, RankJob, Training, data_parallel, device_of
@@ -24,6 +27,7 @@ from precaudit.experiments.running import (
     left_alone,
     plain_sgd,
 )
+from precaudit.report import terminal
 
 _STRATEGIES = {
     "ddp": "DDP",
@@ -72,28 +76,33 @@ def check_parallel(
     if mode is not None:
         with precision(mode):  # an unknown mode is refused before any rank starts
             pass
-    training = Training(loss_fn, optimizer or (plain_sgd if steps > 1 else None), steps, mode)
-    parallel: Trace | list[Trace]
-    notes: tuple[str, ...] = ()
-    if strategy in ("ddp", "fsdp"):
-        device = device_of(model)
-        on_gpus = device.type == "cuda" and torch.cuda.device_count() >= world_size
-        backend = "nccl" if on_gpus and dist.is_nccl_available() else "gloo"
-        with ranks.started(world_size, backend, timeout) as group:
-            single, unused = _alone(training, _copied(model), [batch])
-            settings = Settings.current(device)
-            parallel = group.run(
-                RankJob(training, _copied(model), batch, strategy, sync_batchnorm, settings, unused)
-            )
-    else:
-        single = _alone(training, _copied(model), [batch])[0]
-        if strategy == "accumulate":
-            parallel = _alone(training, _copied(model), batches.divide(batch, world_size))[0]
-        else:
-            wrapped = data_parallel(_copied(model), world_size, mode)
-            notes = (_HELD_TO_BF16,) if isinstance(wrapped, InBfloat16) else ()
-            parallel = _alone(training, wrapped, [batch])[0]
-    comparison = compare(single, parallel)
+    training = Training(loss_fn, optimizer or (plain_sgd if steps > 1 else None), steps, mode, {})
+    notes: list[str] = []
+    with ExitStack() as stack:
+        group, device, unused = None, device_of(model), False
+        if strategy in ("ddp", "fsdp"):
+            on_gpus = device.type == "cuda" and torch.cuda.device_count() >= world_size
+            backend = "nccl" if on_gpus and dist.is_nccl_available() else "gloo"
+            group = stack.enter_context(ranks.started(world_size, backend, timeout))
+
+        def attempt(index: int, plan: reruns.Plan) -> reruns.Traced:
+            nonlocal unused
+            planned, twin = replace(training, switches=plan.switches), _copied(model)
+            side: Trace | list[Trace]
+            if index == 0:
+                side, unused = _alone(planned, twin, [batch])
+            elif group is not None:
+                settings = Settings.current(device)
+                side = group.run(RankJob(planned, twin, batch, strategy, sync_batchnorm, settings, unused))
+            elif strategy == "accumulate":
+                side = _alone(planned, twin, batches.divide(batch, world_size))[0]
+            else:
+                wrapped = data_parallel(twin, world_size, mode)
+                notes[:] = [_HELD_TO_BF16] if isinstance(wrapped, InBfloat16) else []
+                side = _alone(planned, wrapped, [batch])[0]
+            return reruns.Traced(side, Originals())  # both runs start from the same values
+
+        comparison = reruns.settle(attempt, terminal.say)
     runs = f"Run a is one process; run b is {_STRATEGIES[strategy]} over {world_size} parts of the batch."
     return replace(comparison, evidence=(runs, *notes, *comparison.evidence))
 

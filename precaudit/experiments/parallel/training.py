@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from precaudit.api.trace import Trace, trace, watch
+from precaudit.api.trace import Trace, Tracing, watch
 from precaudit.emulate.modes import get_mode
 from precaudit.emulate.precision import precision
 from precaudit.emulate.sync_batch_norm import SyncBatchNorm
@@ -25,12 +25,15 @@ class Training:
     optimizer: MakeOptimizer | None
     steps: int
     mode: str | None
+    switches: dict[str, bool]
+    """Options of the trace, which a rerun changes."""
 
     def run(self, model: nn.Module, parts: Sequence[Any]) -> Trace:
         """Trace the steps, accumulating the gradient of the mean loss over `parts`."""
         optimizer = self.optimizer(model.parameters()) if self.optimizer else None
         steps = [fresh_copy(list(parts)) for _ in range(self.steps)]
-        with trace(model, quiet=True, detailed_steps=self.steps) as run:
+        options = {"own_only": False, "detailed_steps": self.steps, **self.switches}
+        with Tracing(model, True, options) as run:
             for copies in steps:
                 model.zero_grad()
                 for part in copies:

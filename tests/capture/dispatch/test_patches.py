@@ -39,6 +39,7 @@ def member():
 
 BLOCKS = {
     "trace": (patches.BY_A_TRACE, lambda: precaudit.trace(quiet=True)),
+    "steered": (patches.BY_A_STEERED_TRACE, lambda: precaudit.trace(quiet=True, steer=True)),
     "precision": (patches.BY_PRECISION, lambda: precaudit.precision("bf16")),
     "windows": (patches.BY_WINDOWS, lambda: precaudit.trace(quiet=True, start=1)),
     "guard": (patches.BY_A_GUARD, lambda: precaudit.guard(net(), quiet=True)),

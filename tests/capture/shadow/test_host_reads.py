@@ -1,6 +1,10 @@
-"""Following a value that Python has read: which ops and branches it reaches, and the taint that it leaves."""
+"""Following a value that Python has read: whether it reaches an op or a branch, and the taint it leaves."""
 
+import json
+import logging
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +13,7 @@ from common import traced_call
 from precaudit.records.graph import Taint
 from precaudit.records.values import Kind
 
+LOGGER = logging.getLogger(__name__)
 X = torch.rand(300, generator=torch.Generator().manual_seed(0))
 
 
@@ -87,30 +92,109 @@ def test_a_value_that_comes_back_taints_the_result(program):
     assert taint_of(program) == Taint.HOST
 
 
-@pytest.mark.parametrize("program", [printed, collected, checked])
-def test_logging_taints_nothing(program):
-    assert taint_of(program) == 0 and not read_of(program).branches
+def summed():
+    total, by_name = 0.0, {}
+    for _ in range(2):
+        total += mean().item() * 32
+    by_name["mean"] = round(total / 64, 3)
+    LOGGER.info("%s", json.dumps(by_name))
+    return X * 2
 
 
-@pytest.mark.parametrize(("offset", "branches"), [(1e-4, True), (0.3, False)])
-def test_only_a_threshold_near_the_value_is_a_branch(offset, branches):
-    limit = X.mean().item() + offset
+class Average:
+    def __init__(self):
+        self.readings = []
 
-    def program():
-        value = mean().item()
-        return X * 2 if value > limit else X + 1
+    def take(self, reading):
+        self.readings.append(reading)
 
-    assert read_of(program).branches == branches
-
-
-def test_a_subtraction_may_magnify_the_error():
-    assert read_of(lambda: X * (mean().item() - 0.5)).cancels
-    assert not read_of(in_one_expression).cancels
+    def of_readings(self):
+        return sum(self.readings) / len(self.readings)
 
 
-def test_code_without_source_may_do_anything():
-    read = read_of(eval("lambda: X * mean().item()"))
-    assert read.branches and read.stored
+def averaged():
+    average = Average()
+    average.take(mean().item())
+    print(average.of_readings())
+    return X * 2
+
+
+@pytest.mark.parametrize("program", [printed, collected, checked, summed, averaged])
+def test_logging_reaches_nothing(program):
+    assert taint_of(program) == 0 and not read_of(program).reaches
+
+
+SETTINGS = SimpleNamespace(gain=1.0)
+
+
+def in_a_far_branch():
+    return X * 2 if mean().item() > 100 else X + 1
+
+
+def as_a_count():
+    for _ in range(int(mean() * 10)):
+        pass
+    return X * 2
+
+
+def in_a_filter():
+    return X * len([value for value in [mean().item()] if value > 0.5])
+
+
+def in_anothers_attribute():
+    SETTINGS.gain = mean().item()
+    return X * 2
+
+
+def in_a_list_with_two_names():
+    first = []
+    second = first
+    second.append(mean().item())
+    return X * 2
+
+
+def in_a_list_that_was_passed(values=None):
+    values = values or []
+    values.append(mean().item())
+    return X * 2
+
+
+def as_a_key_for_sorting():
+    tensors = [X, X + 1]
+    tensors.sort(key=lambda _: mean().item())
+    return tensors[0]
+
+
+def given_to_a_library():
+    random.Random(mean().item())
+    return X * 2
+
+
+def from_a_generator():
+    def values():
+        yield mean().item()
+
+    list(values())
+    return X * 2
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        in_a_far_branch,
+        as_a_count,
+        in_a_filter,
+        in_anothers_attribute,
+        in_a_list_with_two_names,
+        in_a_list_that_was_passed,
+        as_a_key_for_sorting,
+        given_to_a_library,
+        from_a_generator,
+        eval("lambda: X * mean().item()"),
+    ],
+)
+def test_whatever_is_not_plainly_a_log_may_reach_anything(program):
+    assert read_of(program).reaches
 
 
 def test_taint_passes_from_op_to_op():

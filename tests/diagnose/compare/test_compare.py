@@ -88,7 +88,8 @@ def test_fp64_models_with_a_gradient_that_is_truly_zero():
             loss_fn=lambda m, b: F.cross_entropy(m(b[0]), b[1]),
         )
 
-    assert compare(run(torch.arange(64)), run(torch.randperm(64))).verdict == "reduction_order"
+    # Adam magnifies the noise, and an fp64 run has no real error to tell by how much.
+    assert compare(run(torch.arange(64)), run(torch.randperm(64))).verdict == "undetermined"
 
 
 def test_other_names_for_the_same_weights():

@@ -17,6 +17,7 @@ ROWS = [
     ({"equal_bits": True, "finished": False}, "undetermined", "none", Ground.ENDING),
     ({"equal_bits": True}, "identical", "bits", Ground.RESULTS),
     ({"equal_bits": True, **PART}, "identical", "bits", Ground.RESULTS),
+    ({"drifted": True}, "different_inputs", "shadows", Ground.WINDOW),
     ({"shadows": Shadows.MISSING}, "undetermined", "none", Ground.SHADOWS),
     ({**PART, "inputs": Match.DIFFERENT}, "different_inputs", "shadows", Ground.INPUTS),
     (

@@ -22,7 +22,7 @@ X = torch.randn(6, 20, generator=torch.Generator().manual_seed(0))
 
 
 def compared(case):
-    return compare(case.program("a").traced()[0], case.program("b").traced()[0])
+    return compare(case.program("a").traced(), case.program("b").traced())
 
 
 def traced(model, work):

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from enum import Enum
 
 from precaudit.diagnose.compare.outcome import Origin
+from precaudit.records.comparison import Rerun
 from precaudit.records.ops import Site
 
 _IN_FP32 = "Compare the two programs in fp32, where the tolerance is tightest."
-_IN_TORCH = (
-    "Keep that computation in tensors, without .item(), .tolist() or NumPy, so the shadow can follow it."
+_SAME_DRAWS = "Decode greedily, or feed both runs the same tokens."
+_ROUNDED_TENSOR = (
+    "run {} uses a tensor that was rounded where the shadow could not see, and the gap is small enough to "
+    "come from that"
 )
 
 
@@ -93,22 +96,21 @@ class Doubt(Enum):
     )
     UNEXPLAINED = (
         "the error of run {} is far beyond its format's, and only samples of its ops were measured",
-        "Trace that run with exhaustive=True.",
+        "Measure every element of its ops.",
     )
     INPUTS = "the results differ, and {} cannot be shown to be the same", "Give both runs the same data."
-    SAMPLED = (
-        "the draws differ, and rounding in their probabilities could have caused it",
-        "Decode greedily, or feed both runs the same tokens.",
-    )
+    SAMPLED = "the draws differ, and rounding in their probabilities could have caused it", _SAME_DRAWS
     HOST_DRAW = (
         "the runs part after drawing different numbers that Python may have acted on",
         "Call torch.manual_seed with one seed just before both runs.",
     )
-    ROUNDED_START = "{}", "For a verdict from the shadows, trace with reference=original."
+    ROUNDED_START = (
+        "{}",
+        "Cast the weights inside the trace. A state dict lacks the buffers that are not persistent.",
+    )
     UNCHECKED_WEIGHT = (
         "{} may be the other run's weight quantised, which could not be checked",
-        "Use check_models(original, model, batch) or trace(model, reference=original). If you did, quantise "
-        "inside the trace.",
+        "If a reference does not help, quantise inside the trace.",
     )
     FOLDED = (
         "the weights differ, but run {} has further ones, which the other may hold folded or merged in",
@@ -116,17 +118,14 @@ class Doubt(Enum):
     )
     QUANTISED = (
         "run {} quantises where the other does not, and that rounds its shadows too",
-        "Use check_models or precaudit diff, or trace that run with reference=model, to skip that rounding.",
+        "A reference lets the shadows skip that rounding.",
     )
     CLIPPED = (
         "the outputs agree, and the gradients part where a quantiser of run {} saturates",
         "A clamp passes no gradient to saturated values. Widen the scale, or compare the forward pass alone.",
     )
-    ROUNDED_TENSOR = (
-        "run {} uses a tensor that was rounded where the shadow could not see, and the gap is small enough "
-        "to come from that",
-        "Create that tensor in the same way in both runs, or from a Python number or fp64 values.",
-    )
+    ROUNDED_CONSTANT = _ROUNDED_TENSOR, "Give that number in the same way in both runs."
+    ROUNDED_TABLE = _ROUNDED_TENSOR, "Create that tensor in the same way in both runs, or from fp64 values."
     ROUNDED_NUMBER = (
         "a number in one run was rounded where the shadow could not see, and the gap is small enough to "
         "come from that",
@@ -138,13 +137,8 @@ class Doubt(Enum):
         "Use one implementation of the optimizer in both runs, or end both traces before the update.",
     )
     FORCED = (
-        "rounding changed a choice that sets a shape, which voids the shadows, and the runs execute "
-        "different ops or slices",
+        "rounding changed a choice that sets a shape, which voids the shadows from there on",
         "Make that choice in fp32 in both runs, or compare the two programs in fp32.",
-    )
-    SIZE = (
-        "rounding changed the size of a result, and the runs part at an op that takes that size",
-        "Count with tensors (mask.sum()), or compare the two programs in fp32.",
     )
     TIE = (
         "the runs break an exact tie in different ways, and either choice is right",
@@ -159,28 +153,65 @@ class Doubt(Enum):
         "rounding changed a choice that then reached Python, and the runs part after it",
         "Keep the choice in tensors (torch.where, indexing by a tensor), or compare the programs in fp32.",
     )
-    BRANCH = (
-        "the runs part after Python may have branched on a rounded number",
-        "Compare it as a tensor (`if loss < best`, without .item()), so that the shadow sees the choice, or "
-        "trace both runs with that decision fixed.",
+    READ = (
+        "the runs part after Python has read a rounded value of run {}, which may reach an op or a branch",
+        "Keep that computation in tensors, so that the shadow can follow it.",
     )
-    NUMBER = "the runs part at a Python number that may carry the rounding of an earlier .item()", _IN_TORCH
     ARRAY = (
-        "run {} uses values that may have been computed outside torch from its own rounded ones",
-        _IN_TORCH,
+        "run {} hands values to code that the shadow cannot steer, such as NumPy, and the gap may come from "
+        "their rounding",
+        "Keep that computation in tensors, or hand it fp64 values, as with x.double().numpy().",
     )
     SKIPPED = (
         "run {} skipped an update, and from there on the runs cannot be compared",
         "A GradScaler skips steps by design. To compare beyond one, start it at a lower init_scale.",
     )
-    DRIFT = (
-        "the shadows drift apart in step {}, and later the runs execute different ops",
-        "Compare fewer steps, or restart both runs from one checkpoint.",
+    CHAOTIC = (
+        "the computation is chaotic: it magnifies even fp64's rounding until the shadows part",
+        "Compare fewer steps or iterations, or restart both runs from one checkpoint.",
     )
     ILL_CONDITIONED = (
         "the computation amplifies rounding so much that even fp64 may not be enough",
         "Watch an earlier value instead: after fewer iterations, or before the terms cancel.",
     )
+
+
+_CHOSEN_BY_ROUNDING = {
+    Doubt.READ,
+    Doubt.CHOICE,
+    Doubt.FORCED,
+    Doubt.SAMPLED,
+    Doubt.SKIPPED,
+    Doubt.ROUNDED_CONSTANT,
+}
+_MAY_FOLLOW_FROM_A_CHOICE = {
+    Doubt.NOTHING_IN_COMMON,
+    Doubt.UNCOMPARED,
+    Doubt.FEWER_UPDATES,
+    Doubt.INPUTS,
+    Doubt.HOST_DRAW,
+    Doubt.TOO_CLOSE,
+    Doubt.PARTS,
+    Doubt.RELOADED,
+    Doubt.ROUNDED_NUMBER,
+    Doubt.ROUNDED_TABLE,
+    Doubt.ILL_CONDITIONED,
+}
+_ROUNDED_BEFOREHAND = {Doubt.ROUNDED_START, Doubt.UNCHECKED_WEIGHT, Doubt.QUANTISED}
+
+
+def rerun_for(doubt: Doubt, *, rounding_chose: bool) -> Rerun | None:
+    """The way of tracing again that can settle a doubt, if there is one.
+
+    `rounding_chose` says that somewhere in either run, rounding changed a choice or reached Python.
+    """
+    if doubt in _CHOSEN_BY_ROUNDING or (rounding_chose and doubt in _MAY_FOLLOW_FROM_A_CHOICE):
+        return Rerun.STEERED
+    if doubt in _ROUNDED_BEFOREHAND:
+        return Rerun.REFERENCE
+    if doubt is Doubt.UNEXPLAINED:
+        return Rerun.EXHAUSTIVE
+    return None
 
 
 @dataclass(frozen=True)

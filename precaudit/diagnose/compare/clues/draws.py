@@ -6,6 +6,7 @@ from precaudit.diagnose.compare.clues.clue import Clue, Doubt
 from precaudit.diagnose.compare.decide import Match
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
+from precaudit.diagnose.compare.locate.marks import MarkIndex
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.records.graph import Node, Role
@@ -15,7 +16,7 @@ from precaudit.records.ops import COMPILED_GRAPH
 def compare(fork: Divergence) -> tuple[Match, Clue | None]:
     for side, other in (fork.sides[::-1], fork.sides):
         for ref in _own_draws(side, other):
-            if ref in side.cone:
+            if ref in side.cone and not from_other_weights(fork, side.run, ref):
                 return _used(fork, side.run, ref, other.run)
     if found := shuffle(fork):
         run, ref = found
@@ -35,6 +36,17 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
             ):
                 return Match.UNKNOWN, Clue(Doubt.HOST_DRAW, "", Origin.at(side.run, ref))
     return Match.SAME, None
+
+
+def from_other_weights(fork: Divergence, run: Run, ref: Ref) -> bool:
+    """Whether a steered draw differs because its weights do. Steered weights carry no rounding."""
+    other, node = fork.a if run is fork.b else fork.b, run.node(ref)
+    if not (run.steered and other.steered) or fork.alignment.regrouped or not _is_sampling(node.site.op):
+        return False
+    weights = [run.ops[earlier] for earlier in run.inputs(ref) if earlier in run.ops]
+    alike = [r for r, twin in other.nodes() if (twin.site.op, twin.shape) == (node.site.op, node.shape)]
+    theirs = MarkIndex(other.ops[e] for twin in alike for e in other.inputs(twin) if e in other.ops)
+    return bool(alike) and any(not theirs.twins(op) for op in weights)
 
 
 def shuffle(fork: Divergence) -> tuple[Run, Ref] | None:
@@ -89,9 +101,10 @@ def _switched_off(run: Run, draw: Node, other: Run) -> bool:
 def _used(fork: Divergence, run: Run, ref: Ref, other: Run) -> tuple[Match, Clue]:
     op, origin = run.site(ref).op, Origin.at(run, ref)
     said = f"{op} draws other numbers" + ", as it must when the batch is divided" * fork.alignment.split
-    if _is_sampling(op) and any(earlier in run.derived for earlier in run.inputs(ref)):
-        known = (_odds(other, theirs) for theirs, node in other.nodes() if node.role is Role.DRAW)
-        if not any(_same_odds(_odds(run, ref), odds) for odds in known):
+    if _is_sampling(op):
+        ours = _odds(run, ref)
+        known = [_odds(other, theirs) for theirs, node in other.nodes() if node.site.op == op]
+        if (ours or any(known)) and not any(_same_odds(ours, odds) for odds in known):
             return Match.UNKNOWN, Clue(Doubt.SAMPLED, "", origin, said)
     remedy = (
         "Call torch.manual_seed with one seed just before both runs; another device or dtype draws other "
@@ -134,4 +147,6 @@ def _same_odds(a: list[float], b: list[float]) -> bool:
 
 
 def _is_sampling(op: str) -> bool:
-    return any(word in op for word in ("multinomial", "poisson", "binomial")) or op == "aten.bernoulli"
+    return any(
+        word in op for word in ("multinomial", "poisson", "binomial", "bernoulli", "gamma", "dirichlet")
+    )

@@ -1,223 +1,118 @@
 """Host taint: a value that Python or NumPy read with its rounding, and that may have come back.
 
-Capture has followed each read through the source code. A read that reaches no op and no branch, such as a
-logged loss, excuses nothing. Nor does one whose value is the same in both runs, since it taints both alike.
+Nothing is inferred from what Python does with it. If it can reach an op or a branch before the shadows part,
+their gap proves nothing, and a steered run has to decide. Only a value that is merely logged excuses nothing,
+and one with the same bits in both runs.
 """
 
-import math
-from collections.abc import Iterable
 from itertools import chain
 
-from precaudit.diagnose.compare.clues import scalars
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt
 from precaudit.diagnose.compare.clues.structure import (
     PLAUSIBLE,
-    same_data,
-    same_later_ops,
-    same_program,
-    summarised,
+    flips_explain,
+    is_resized,
+    is_within,
 )
-from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
-from precaudit.diagnose.compare.match.numbers import is_computed
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.compare.rounding import flip_sentence
-from precaudit.records.graph import Node, Role
+from precaudit.numerics.formats import FP32
+from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.records.values import RESULTS, Kind
 
-_MOST = 1e-2
-"""A larger error is that of a value which is only noise, and excuses no more than this."""
 
-
-def _linked(side: Side) -> list[Ref]:
-    """The reads that reach a suspect. An op names only the latest, so its step's earlier ones count too."""
-    run = side.run
-    nodes = [(node, ref[1]) for ref in side.suspects if (node := run.node(ref)).returned is not None]
-    # An op whose number came back unchanged may still have been given a slice that Python chose.
-    found = set(_up_to(run, [pair for pair in nodes if not pair[0].restored]))
-    found.update(ref for ref in _up_to(run, nodes) if not _is_float(run.node(ref)))
-    return sorted(found)
-
-
-def _up_to(run: Run, nodes: list[tuple[Node, int]]) -> list[Ref]:
-    named = {(node.returned or 0, rank) for node, rank in nodes}
-    latest = {(run.site(ref).step, ref[1]): ref for ref in sorted(named) if run.has(ref)}
-    return [ref for ref in run.reads if ref <= latest.get((run.site(ref).step, ref[1]), (-1, 0))]
-
-
-def _is_float(read: Node) -> bool:
-    return read.escaped is not None and "float" in read.dtype
-
-
-def _stored(side: Side) -> list[Ref]:
-    """The reads that may reach anything later: those kept where the analysis cannot follow, and arrays."""
-    run = side.run
-    return [
-        ref for ref in run.reads if (run.reads[ref].stored or not run.node(ref).escaped) and side.before(ref)
-    ]
-
-
-def _unlike(run: Run, refs: Iterable[Ref], other: Run) -> list[Ref]:
-    """Without the reads that gave the other run the very same value, at the same turn of the same line."""
-    ours, theirs = run.values_read, set(other.values_read.values())
-    return [ref for ref in refs if ours[ref] not in theirs or ours[ref][-1] is None]
-
-
-def came_back(fork: Divergence) -> Clue | None:
-    """Floats that were read, and may be behind a scalar or a tensor that only one run has."""
+def rounded_read(fork: Divergence) -> Clue | None:
+    """The read that may have parted the runs: the first changed choice, or else the latest rounded float."""
+    found = []
     for side, other in (fork.sides[::-1], fork.sides):
-        run = side.run
-        linked, stored = (
-            [ref for ref in refs if run.reads[ref].error] for refs in (_linked(side), _stored(side))
-        )
-        if clue := _as_tensor(fork, side, other, linked, stored) or _as_number(
-            fork, side, other, linked, stored
-        ):
-            return clue
-    return None
-
-
-def _as_tensor(
-    fork: Divergence, side: Side, other: Side, linked: list[Ref], stored: list[Ref]
-) -> Clue | None:
-    run = side.run
-    leaves = [ref for ref in run.refs(fork.new_leaves(side)) if run.node(ref).role is Role.SOURCE]
-    for read in sorted({*linked, *stored}, reverse=True):
-        array, unlike = run.node(read).escaped is None, bool(_unlike(run, [read], other.run))
-        small = fork.effect() <= PLAUSIBLE * min(run.reads[read].error, _MOST)
-        later = [
-            ref
-            for ref in leaves
-            if ref > read and (read in linked or run.site(ref).step == run.site(read).step)
-        ]
-        if read in linked:
-            # NumPy may do anything with an array, and an index that it chose leaves no node.
-            fits = (small and bool(later)) or (array and unlike and bool(later or not fork.changes))
-        else:
-            fits = array and any(small if "float" in run.node(ref).dtype else unlike for ref in later)
-        if fits:
-            said = f"values left for Python or NumPy at {run.site(read)}"
-            return Clue(Doubt.ARRAY, run.label, Origin.at(run, min(later, default=read)), said)
-    return None
-
-
-def _as_number(
-    fork: Divergence, side: Side, other: Side, linked: list[Ref], stored: list[Ref]
-) -> Clue | None:
-    run = side.run
-    theirs = {x for ref in other.suspects for x in programs.floats(other.run.node(ref))}
-    stored = [ref for ref in stored if run.reads[ref].stored]  # an array is followed like a number
-    # What the run used before its first read cannot have come from one. Backward repeats forward's scalars.
-    first = min(linked or stored, default=(0, 0))
-    theirs |= {x for ref, node in run.nodes() if ref < first for x in programs.floats(node)}
-    taking = [
-        ref
-        for ref in side.steps
-        if any(x not in theirs and (linked or is_computed(x)) for x in programs.floats(run.node(ref)))
-    ]
-    reads, unlike = linked or stored, _unlike(run, linked or stored, other.run)
-    if fork.changes and all(change.arguments for change in fork.changes) and fork.arguments_apart() > 1e-12:
-        reads, gap = unlike, fork.arguments_apart()  # one number gives one scalar, unless the formulas differ
-    else:
-        gap = fork.effect()
-    error = max((run.reads[ref].error for ref in reads), default=0.0)
-    magnified = bool(linked) and any(run.reads[ref].cancels for ref in unlike)
-    if not (magnified or (taking and gap <= PLAUSIBLE * min(error, _MOST))):
+        found += [(side.run, ref) for ref in _reads_that_count(fork, side, other)]
+    for run, ref in found:
+        if run.node(ref).flips:
+            decision, said = flip_behind(run, ref)
+            explains = is_resized(fork) and flips_explain(fork)  # it only divides rows in another way
+            return Clue(Doubt.CHOICE, "", Origin.at(run, ref), said, decision, explains=explains)
+    if not found:
         return None
-    apart = scalars.truly_apart(fork)
-    if fork.changes and all(scalars.carries(change, apart) for change in fork.changes):
-        return None  # the numbers would differ without any rounding
-    read = max(reads, key=lambda ref: run.reads[ref].error)
-    at = min((ref for ref in taking if ref > read), default=read)
-    said = f"A number left for Python at {run.site(read)}, with an error of {error:.1e}."
-    return Clue(Doubt.NUMBER, "", Origin.at(run, at), said, explains=not apart and _only_reads_differ(fork))
+    run = found[0][0]
+    ref = max(ref for each, ref in found if each is run)
+    said = f"Python is given a value whose error is {run.reads[ref].error:.1e}"
+    return Clue(Doubt.ARRAY if run.steered else Doubt.READ, run.label, Origin.at(run, ref), said)
 
 
-def _only_reads_differ(fork: Divergence) -> bool:
-    """Whether the programs are the same, but for scalars that differ exactly as two reads do."""
-    a, b = fork.a, fork.b
-    if not fork.changes or summarised(fork) or fork.pooled_gap()[0] > PLAUSIBLE * fork.arguments_apart():
-        return False
-    if not all(scalars.carries(change, scalars.twins(a, b, fork.step)) for change in fork.changes):
-        return False
-    changed = {a: [c.a for c in fork.changes if c.a], b: [c.b for c in fork.changes if c.b]}
-    lines = {run.site(ref).place for run, refs in changed.items() for ref in refs}
-    for step in range(fork.step, len(fork.all_steps)):
-        ours, theirs = (
-            [ref for ref, node in run.nodes() if node.site.step == step and node.site.place in lines]
-            for run in (a, b)
-        )
-        twins = scalars.twins(a, b, step)
-        if not all(scalars.carries(c, twins) for c in programs.changes(a, ours, b, theirs, counted=False)):
-            return False
-    return same_data(fork) and same_later_ops(
-        fork, lambda run, ref: ref < min(changed[run]), lambda run, ref: run.site(ref).place in lines
-    )
+def _reads_that_count(fork: Divergence, side: Side, other: Side) -> list[Ref]:
+    run = side.run
+    # An op names only the latest of the reads that reach it, so any earlier one may be behind it too.
+    latest: dict[int, int] = {}
+    for suspect in side.suspects:
+        if (returned := run.node(suspect).returned) is not None:
+            latest[suspect[1]] = max(returned, latest.get(suspect[1], 0))
+    twins = {value: ref for ref, value in other.run.values_read.items() if value[-1] is not None}
+    found = []
+    for ref, read in run.reads.items():
+        node, linked = run.node(ref), ref[0] <= latest.get(ref[1], -1)
+        if not (read.error or node.flips) or not (read.reaches or linked):
+            continue
+        if not is_in_time(fork, side, ref):
+            continue
+        twin = twins.get(run.values_read[ref])
+        if twin is not None and _used_alike(fork, (side, ref), (other, twin)):
+            continue
+        # A steered array is the shadow rounded once, which in fp32 is all but certain to tip no choice.
+        if (
+            run.steered
+            and node.dtype == "float32"
+            and not node.site.replayed
+            and not is_within(fork, FP32.eps)
+        ):
+            continue
+        found.append(ref)
+    return found
 
 
-def decided(fork: Divergence) -> Clue | None:
-    return chosen(fork) or _branched(fork)
-
-
-def chosen(fork: Divergence) -> Clue | None:
-    """An integer or a boolean that rounding changed, and that Python may have acted on."""
-    for side, other in (fork.sides, fork.sides[::-1]):
-        run, linked = side.run, _linked(side)
-        for ref in _unlike(run, run.reads, other.run):
-            node = run.node(ref)
-            forced = any(run.node(earlier).forced for earlier in run.integer_ancestors(ref))
-            if "float" in node.dtype or not (node.flips or forced):
-                continue
-            # Capture follows only the reads that it sees flip, and a slice leaves no node to reach.
-            if ref in linked or _may_steer(fork, side, ref, unfollowed=not node.flips or side.sliced):
-                decision, said = flip_behind(run, ref)
-                explains = _resized(fork) and same_program(fork) and same_data(fork)
-                return Clue(Doubt.CHOICE, "", Origin.at(run, ref), said, decision, explains=explains)
-    return None
-
-
-def _may_steer(fork: Divergence, side: Side, ref: Ref, unfollowed: bool) -> bool:
-    read, escaped = side.run.reads[ref], side.run.node(ref).escaped
-    if read.branches:
-        return _in_time(fork, side, ref)
-    if not side.before(ref) or not (read.stored or unfollowed):
-        return False
-    # An index changes no op, and a count comes back as itself. So a stored accuracy excuses no other change.
-    given = (x for change in fork.changes for _, *pair in change.arguments for x in pair)
-    numbers = [y for x in given if isinstance(x, (int, float)) and x for y in (x, 1 / x)]
-    return not fork.changes or escaped is None or any(math.isclose(escaped[0], y) for y in numbers)
-
-
-def _branched(fork: Divergence) -> Clue | None:
-    for side, other in (fork.sides[::-1], fork.sides):
-        run = side.run
-        for ref in reversed(_unlike(run, run.reads, other.run)):
-            if run.reads[ref].branches and run.reads[ref].error and _in_time(fork, side, ref):
-                said = f"Python compares a value whose error is {run.reads[ref].error:.1e}"
-                return Clue(Doubt.BRANCH, "", Origin.at(run, ref), said)
-    return None
-
-
-def _in_time(fork: Divergence, side: Side, ref: Ref) -> bool:
-    """Whether a branch can have parted the runs. A loop decides to stop only after computing its result."""
+def is_in_time(fork: Divergence, side: Side, ref: Ref) -> bool:
+    """Whether Python, in acting on a node, can have caused the first value that does not match."""
     if side.before(ref):
         return True
-    here = side.run.site(ref)
-    if here.step == fork.step and not fork.unconfirmed[side is fork.sides[1]]:
-        return True  # the other run computes this result too, and then goes on or picks another
-    ours, theirs = ({programs.signature(s.run.node(r)) for r in s.steps} for s in fork.sides)
-    there = (node.site for node in fork.changed)
-    return ours == theirs and any((site.module, site.step) == (here.module, here.step) for site in there)
+    run = side.run
+    if run.site(ref).step > fork.step:
+        return False
+    on_its_rank = [suspect for suspect in side.suspects if suspect[1] == ref[1]]
+    if not on_its_rank or run.site(max(on_its_rank)).step < fork.step:
+        return True  # the value comes from another rank, or this run has left it as it was
+    seen = (fork.first_diff.a, fork.first_diff.b)[run is fork.b][0] if fork.first_diff else None
+    if (
+        seen
+        and seen.kind is Kind.BOUNDARY
+        and "<out>" in seen.name
+        and not _is_inside(run.site(ref), seen.site)
+    ):
+        return False  # the module had returned by then
+    # A loop decides to stop only after computing its result. The other run then has that result too.
+    pairs = zip(fork.sides, fork.unconfirmed, strict=True)
+    return any(unconfirmed.isdisjoint(each.run.ops) for each, unconfirmed in pairs)
 
 
-def _resized(fork: Divergence) -> bool:
-    """Whether the runs compute tensors of other shapes."""
-    ours, theirs = (
-        sorted(s.run.node(ref).shape for ref in s.having(Role.COMPUTE, s.cone)) for s in fork.sides
-    )
-    return ours != theirs
+def _is_inside(site: Site, boundary: Site) -> bool:
+    return not boundary.module or f"{site.module}.".startswith(f"{boundary.module}.")
+
+
+def _used_alike(fork: Divergence, ours: tuple[Side, Ref], theirs: tuple[Side, Ref]) -> bool:
+    """Equal bits taint both shadows alike, unless one of them has the unrounded value in their place."""
+    if not _takes_the_shadow(*ours) and not _takes_the_shadow(*theirs):
+        return True
+    for change in fork.changes:
+        if not change.a or not change.b or fork.a.site(change.a).place != fork.b.site(change.b).place:
+            return False
+    return bool(fork.changes)
+
+
+def _takes_the_shadow(side: Side, read: Ref) -> bool:
+    """Whether a suspect uses the value as a tensor, or gets a number back unchanged."""
+    run, tensors = side.run, set(side.run.inputs(read))
+    return any(run.node(ref).restored or not tensors.isdisjoint(run.inputs(ref)) for ref in side.suspects)
 
 
 def flip_behind(run: Run, ref: Ref) -> tuple[Site, str]:
@@ -244,7 +139,22 @@ def reloaded(fork: Divergence) -> Clue | None:
             error = max(
                 (run.error(r) for r, op in run.ops.items() if r < ref and op.shape == node.shape), default=0
             )
-            if error and fork.pooled_gap()[0] <= PLAUSIBLE * min(error, _MOST):
+            if error and fork.pooled_gap()[0] <= PLAUSIBLE * error:
                 said = f"a new {node.dtype} tensor of shape {node.shape} has a result's bits"
                 return Clue(Doubt.RELOADED, run.label, Origin.at(run, ref), said)
     return None
+
+
+def may_have_made(fork: Divergence, run: Run, behind: set[Ref]) -> bool:
+    """Whether Python may have made one of these nodes from the run's own results."""
+    if reloaded(fork):
+        return True
+    for ref in behind:
+        node = run.node(ref)
+        if node.role is Role.SOURCE and node.returned is not None and run.has((node.returned, ref[1])):
+            read = run.node((node.returned, ref[1]))
+            if read.escaped is None and "float" in read.dtype:
+                return True  # it is first used where an array of results has come back
+    first_read = min(run.reads, default=None)
+    after_a_read = first_read is not None and any(first_read < ref for ref in behind)
+    return after_a_read and rounded_read(fork) is not None

@@ -13,7 +13,7 @@ from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.kernels import describe
 from precaudit.diagnose.jumps import KINKED
 from precaudit.records.graph import Role, Taint
-from precaudit.records.ops import COMPILED_GRAPH, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
+from precaudit.records.ops import COMPILED_GRAPH, DRAWN_FROM, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
 from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 
 _USUAL = 64
@@ -113,11 +113,13 @@ class OuterTerms:
 
 
 def _same_error(x: Fault, y: Fault) -> bool:
+    """Equal bits give equal errors, up to the order of the fp64 sum that measures them."""
     same_place = not (x.op and y.op) or x.op.own.worst_index == y.op.own.worst_index
     return same_place and math.isclose(x.error, y.error, rel_tol=1e-9)
 
 
 def _similar(x: Fault, y: Fault) -> bool:
+    """Each error is from a sample, which is good to a factor of 2."""
     return x.site.module == y.site.module and max(x.error, y.error) <= 4 * min(x.error, y.error)
 
 
@@ -151,6 +153,8 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
 def unaudited_at(run: Run, ref: Ref) -> Clue:
     reasons = (gap.reason for gap in run.unaudited if gap.site.place == run.site(ref).place)
     clue = Clue(Doubt.UNAUDITED, "", Origin.at(run, ref), next(reasons, None))
+    if clue.detail == DRAWN_FROM:
+        return replace(clue, doubt=Doubt.SAMPLED)
     if run.site(ref).op == COMPILED_GRAPH:  # no rule can be registered for a graph
         return replace(clue, remedy="Run this part eagerly in both runs, to compare the rest.")
     return clue

@@ -15,6 +15,7 @@ from precaudit.records.rounded import Rounded, Standing
 from precaudit.records.values import Kind
 
 _OUTLIERS = 0.02
+"""Calibrating by the 1st and 99th percentile cuts off this share on purpose."""
 _ALIKE = 0.01
 """Two runs of one quantiser lose the same, but for the few values that rounding tips over."""
 

@@ -1,16 +1,20 @@
 """Whether two runs execute the same program on the same data. With void shadows, nothing else can decide."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
 
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
-from precaudit.diagnose.compare.match.runs import Ref, Run
+from precaudit.diagnose.compare.match.runs import Run
+from precaudit.numerics.formats import FP64
 from precaudit.records.graph import Role
-from precaudit.records.values import Kind
+from precaudit.records.soundness import working_format
 
 PLAUSIBLE = 16
-"""How many times a run's own error one more rounding of the same format may cost."""
+"""How many times a run's own error one more rounding of the same format may cost. A sum of 256 such
+roundings, each of random sign, reaches it."""
+_UNEVEN = 4
+"""The elements that flips replace may be this many times the typical size: four standard deviations."""
 _SIZED_BY_VALUES = ("nonzero", "index", "masked_select", "unique", "bincount", "repeat_interleave")
 
 
@@ -21,10 +25,7 @@ def same_program(fork: Divergence) -> bool:
         return False
     regrouped = any(step.alignment.regrouped for step in steps)
     sized = not (regrouped or _values_may_set_sizes(a) or _values_may_set_sizes(b))
-    shapes = []
-    for run in (a, b):
-        names = {ref: name for name, seen in run.seen(Kind.START).items() for ref in run.refs(seen)}
-        shapes.append(programs.shapes_of(run, names, sized=sized))
+    shapes = [programs.expressions(run, sized=sized) for run in (a, b)]
     return all(
         [shapes[0][ref] for ref in a.refs(result.a)] == [shapes[1][ref] for ref in b.refs(result.b)]
         for step in steps
@@ -48,22 +49,42 @@ def _values_may_set_sizes(run: Run) -> bool:
     return False
 
 
-def same_later_ops(
-    fork: Divergence, confirmed: Callable[[Run, Ref], bool], ignored: Callable[[Run, Ref], bool]
-) -> bool:
-    """Whether the runs' ops differ only as those did that agreeing shadows have `confirmed`."""
-    tables: list[dict[tuple[int, bool], set[programs.Signature]]] = [defaultdict(set), defaultdict(set)]
-    for table, run in zip(tables, (fork.a, fork.b), strict=True):
-        for ref, node in run.nodes():
-            if programs.is_step(node) and not ignored(run, ref):
-                table[node.site.step, confirmed(run, ref)].add(programs.signature(node))
-    harmless: set[programs.Signature] = set()
-    for step in (results.step for results in fork.all_steps):
-        if not (fork.a.summarised(step) or fork.b.summarised(step)):
-            harmless |= tables[0][step, True] ^ tables[1][step, True]
-            if (tables[0][step, False] ^ tables[1][step, False]) - harmless:
-                return False
-    return True
+def is_within(fork: Divergence, rounding: float) -> bool:
+    """Whether a relative change of this size, in something that the suspects use, explains their gap."""
+    gap, error = fork.nearest_gap()
+    coarsest = FP64.unit_roundoff
+    for side in fork.sides:
+        run = side.run
+        for ref in run.ancestors(side.suspects):
+            coarsest = max(coarsest, run.node(ref).brought)  # a quantiser rounds too
+            if ref in run.ops:
+                coarsest = max(coarsest, working_format(run.ops[ref]).unit_roundoff)
+    # Whatever magnifies that change has magnified the run's own roundings too.
+    amplification = max(1.0, error / coarsest)
+    return gap <= PLAUSIBLE * rounding * amplification
+
+
+def is_resized(fork: Divergence) -> bool:
+    """Whether the runs compute tensors of other shapes."""
+    ours, theirs = (
+        sorted(s.run.node(ref).shape for ref in s.having(Role.COMPUTE, s.cone)) for s in fork.sides
+    )
+    return ours != theirs
+
+
+def flips_explain(fork: Divergence) -> bool:
+    """Whether the programs are the same, and the choices that rounding changed are enough for the gap.
+
+    Replacing a share `s` of a tensor's elements by others of their size changes it by `sqrt(2 s)`.
+    """
+    if not same_program(fork) or not same_data(fork):
+        return False
+    share = 0.0
+    for side in fork.sides:
+        for ref, node in side.run.nodes():
+            if node.flips and node.role is Role.DECISION and side.before(ref):
+                share = max(share, node.flips / math.prod(node.shape))
+    return fork.largest_gap() <= _UNEVEN * math.sqrt(2 * share)
 
 
 def same_data(fork: Divergence) -> bool:

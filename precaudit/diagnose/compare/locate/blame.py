@@ -10,9 +10,10 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.records.soundness import working_format
 
-_JUMP = 100
-"""A gap that grows this many times more than the runs' own rounding errors do has a cause of its own."""
-_SATURATED = 0.25
+JUMP = 100
+"""A gap that grows this many times more than the runs' own rounding errors do has a cause of its own. One
+projection of a tensor understates its gap as much only once in a hundred times."""
+SATURATED = 0.25
 """An error this large has stopped growing, and no longer shows how much a run amplifies."""
 _SPREAD = 8
 """Values that the later cause does not reach may still lie this much further apart than any before it."""
@@ -46,7 +47,7 @@ def set_aside(a: Run, b: Run, apart: list[Apart], final: float) -> Aside | None:
     found, earlier = None, 0.0
     for value in ordered:
         roundoff = max(_roundoff_at(table, node) for table, node in zip(formats, value.nodes, strict=True))
-        jumps = 0 < value.error < _SATURATED and exceeds(value.gap, earlier, value.error / roundoff)
+        jumps = 0 < value.error < SATURATED and exceeds(value.gap, earlier, value.error / roundoff)
         if earlier and jumps and exceeds(final, earlier):
             found = Aside(ordered[0], _SPREAD * earlier)
         earlier = max(earlier, value.gap)
@@ -55,7 +56,7 @@ def set_aside(a: Run, b: Run, apart: list[Apart], final: float) -> Aside | None:
 
 def exceeds(gap: float, cause: float, amplification: float = 1.0) -> bool:
     """Whatever magnifies a cause magnifies rounding errors too, so those measure the `amplification`."""
-    return gap > _JUMP * cause * max(1.0, amplification)
+    return gap > JUMP * cause * max(1.0, amplification)
 
 
 def may_flip(run: Run, refs: set[Ref], slack: float) -> bool:

@@ -12,7 +12,6 @@ from precaudit.diagnose.compare.locate.programs import Change
 from precaudit.diagnose.compare.match import boundaries, gaps
 from precaudit.diagnose.compare.match.alignment import Match
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.match.numbers import is_rounding
 from precaudit.diagnose.compare.match.results import Result, StepResults
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.match.start import Start
@@ -294,10 +293,11 @@ class Divergence:
 
     def _too_small(self, change: Change) -> bool:
         """Whether its arguments differ only as rounding makes them, which is far less than the gap."""
-        if not change.arguments or not all(is_rounding(x, y) for _, x, y in change.arguments):
+        apart = programs.arguments_apart([change])
+        if not change.arguments or apart > FP32.eps:
             return False
         gap, error = self.nearest_gap()
-        return blame.exceeds(gap, programs.arguments_apart([change]), error / FP32.unit_roundoff)
+        return blame.exceeds(gap, apart, error / FP32.unit_roundoff)
 
     @cached_property
     def rewritten(self) -> bool:
@@ -316,22 +316,9 @@ class Divergence:
     def other_arguments(self) -> bool:
         return bool(self.changes and self.changes[0].arguments) and not self.rewritten
 
-    def arguments_apart(self) -> float:
-        return programs.arguments_apart(self.changes)
-
     def can_tie(self, run: Run, ref: Ref) -> bool:
         """Whether another choice among this op's ties would excuse a gap."""
         return True
-
-    def new_leaves(self, side: Side) -> list[Observation]:
-        """The tensors from before the trace, or from outside torch, that only this side's suspects read."""
-        runs = side.run, self.b if side.run is self.a else self.a
-        ours, theirs = ([*run.sources, *chain(*run.seen(Kind.START).values())] for run in runs)
-        known = {seen.value.digest for seen in theirs}
-        state = side.run.seen(Kind.START)
-        for group in self.start.groups:
-            known.update(seen.value.digest for name in group[side.run is self.b] for seen in state[name])
-        return [s for s in ours if s.value.digest not in known and side.suspects & {*side.run.refs([s])}]
 
     def expected(self, change: Change) -> bool:
         """Whether the change is the division by the number of parts, or the adding up of their gradients."""

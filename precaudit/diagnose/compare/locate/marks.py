@@ -30,9 +30,19 @@ class MarkIndex:
         ]
         return sorted(found, key=lambda other: (other.site.rank, other.node))
 
+    def distance(self, op: OpRecord) -> float:
+        """The relative gap between the op's shadow and the nearest one here."""
+        if not _is_marked(op) or not (norm := measured_norm(op)):
+            return math.inf
+        ops, mark = self._by_sample.get(op.mark.sample, []), _mark(op)
+        at = bisect_left(ops, mark, key=_mark)
+        return (
+            min((abs(_mark(other) - mark) for other in ops[max(0, at - 1) : at + 1]), default=math.inf) / norm
+        )
+
     def _tolerance(self, x: OpRecord, y: OpRecord) -> float:
         error = sum(min(op.total.rel, 1e6) for op in (x, y) if op.total)
-        return gaps.amplified(error) + 1e-12
+        return gaps.amplified(error) + 10 * gaps.FLOOR  # one projection says less than a whole sketch
 
 
 def _is_marked(op: OpRecord) -> bool:

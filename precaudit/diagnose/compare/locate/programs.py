@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
+from precaudit.diagnose.compare.match.gaps import FLOOR
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase
+from precaudit.records.values import Kind
 
 Signature = tuple[str, tuple[tuple[str, Argument], ...]]
 
@@ -73,6 +76,7 @@ def changes(a: Run, ours: Iterable[Ref], b: Run, theirs: Iterable[Ref], *, count
     ]
     only_a = _without_twin(a, sides[0], b, sides[1], counted)
     only_b = _without_twin(b, sides[1], a, sides[0], counted)
+    only_a, only_b = _without_noise(a, only_a, b, only_b)
     found = []
     for ref in list(only_b):
         name, arguments = signature(b.node(ref))
@@ -81,7 +85,9 @@ def changes(a: Run, ours: Iterable[Ref], b: Run, theirs: Iterable[Ref], *, count
         if twins:
             mine, yours = dict(signature(a.node(twins[0]))[1]), dict(arguments)
             differing = tuple(
-                (k, mine.get(k), yours.get(k)) for k in {**mine, **yours} if mine.get(k) != yours.get(k)
+                (k, mine.get(k), yours.get(k))
+                for k in {**mine, **yours}
+                if _differ(mine.get(k), yours.get(k))
             )
             same_axes = _axes(a.node(twins[0])) == _axes(b.node(ref)) is not None
             if differing := tuple(item for item in differing if item[0] != "dim" or not same_axes):
@@ -92,6 +98,28 @@ def changes(a: Run, ours: Iterable[Ref], b: Run, theirs: Iterable[Ref], *, count
     alone += [(not a.inputs(ref), Change(ref, None)) for ref in only_a]
     # An op that reads nothing, such as `zeros`, only prepares for the one that matters.
     return [*found, *(change for _, change in sorted(alone, key=lambda item: item[0]))]
+
+
+def _differ(x: Argument, y: Argument) -> bool:
+    """Numbers that Python computed from two shadows differ by fp64's own rounding, which is no change."""
+    if isinstance(x, float) and isinstance(y, float):
+        return not math.isclose(x, y, rel_tol=FLOOR)
+    return x != y
+
+
+def _without_noise(a: Run, ours: list[Ref], b: Run, theirs: list[Ref]) -> tuple[list[Ref], list[Ref]]:
+    """Without the ops whose numbers the other run has too, but for their last bits."""
+    distinct = [{signature(run.node(ref)) for ref in refs} for run, refs in ((a, ours), (b, theirs))]
+    alike = set()
+    for x, y in product(*distinct):
+        if x[0] == y[0] and len(x[1]) == len(y[1]):
+            pairs = zip(x[1], y[1], strict=True)
+            if all(name == other and not _differ(p, q) for (name, p), (other, q) in pairs):
+                alike |= {x, y}
+    return (
+        [ref for ref in ours if signature(a.node(ref)) not in alike],
+        [ref for ref in theirs if signature(b.node(ref)) not in alike],
+    )
 
 
 def _axes(node: Node) -> set[int] | None:
@@ -145,11 +173,13 @@ def without_means(run: Run, refs: set[Ref]) -> set[Ref]:
     }
 
 
-def shapes_of(run: Run, names: dict[Ref, str], *, sized: bool = False) -> dict[Ref, int]:
-    """For each node, a hash of the expression that computed it. The nodes in `names` are its named leaves.
+def expressions(run: Run, *, sized: bool = False, scalars: bool = True) -> dict[Ref, int]:
+    """For each node, a hash of the expression that computed it. Parameters and buffers count by name.
 
-    If the runs have no reason to differ in sizes, the hash is `sized`, and holds those too.
+    If the runs have no reason to differ in sizes, the hash is `sized`, and holds those too. Without
+    `scalars`, it is that of the ops alone.
     """
+    names = {ref: name for name, seen in run.seen(Kind.START).items() for ref in run.refs(seen)}
     found: dict[Ref, int] = {}
     for ref, node in run.nodes():
         terms = [found[earlier] for earlier in run.inputs(ref)]
@@ -164,7 +194,8 @@ def shapes_of(run: Run, names: dict[Ref, str], *, sized: bool = False) -> dict[R
             # A cast changes the order in which autograd adds up a tensor's gradients.
             found[ref] = terms[0] + sum(terms[1:] or terms)
         else:
-            found[ref] = hash((signature(node), node.output, inputs, _sizes(node) if sized else ()))
+            op = signature(node) if scalars else op_name(node)
+            found[ref] = hash((op, node.output, inputs, _sizes(node) if sized else ()))
     return found
 
 

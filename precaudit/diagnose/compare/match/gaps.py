@@ -2,9 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -17,27 +15,18 @@ AMPLIFIED = 2.0**-20
 """A run's real error shows how much it amplifies rounding. Its shadow rounds 2^29 times finer or more, which
 leaves a margin of 512 for the luck of the draw."""
 FLOOR = 1e-13
+"""For a value whose real error is zero by luck: 512 roundings of fp64, the same margin, rounded up."""
 UNCLEAR = 8
 """A gap up to this many tolerances is too close to call."""
 _FAINT = 1 / 128
+"""Four times the gap that healthy shadows are expected to show, without the margin of 512."""
 _UNCLEAR_IN_FP64 = 1e4
 """An fp64 run equals its shadow, so nothing shows how much it amplifies rounding."""
-_finer: ContextVar[float] = ContextVar("finer", default=1.0)
 
 
 def amplified(error: float) -> float:
     """How far fp64's own rounding may have moved the shadow of a value that has this real error."""
-    return AMPLIFIED * _finer.get() * error
-
-
-@contextmanager
-def finer(factor: float) -> Iterator[None]:
-    """Judge as if every real error were this much smaller."""
-    token = _finer.set(factor)
-    try:
-        yield
-    finally:
-        _finer.reset(token)
+    return AMPLIFIED * error
 
 
 class Seal(Enum):
@@ -174,10 +163,13 @@ class Gap:
     identical: bool
     wide: bool
     floor: float = 0.0
+    same_ops: bool = False
+    """Both values are the same expression, so the more accurate run shows how much either amplifies."""
 
     @property
     def tolerance(self) -> float:
-        return amplified(sum(self.errors)) + FLOOR * self.size + self.floor
+        error = 2 * min(self.errors) if self.same_ops else sum(self.errors)
+        return amplified(error) + FLOOR * self.size + self.floor
 
     @property
     def excess(self) -> float:
@@ -223,6 +215,7 @@ def between(a: Vector, b: Vector) -> Gap:
         same_bits = (
             a.dtype == b.dtype and a.nonfinite[0] == b.nonfinite[0] and real <= (0 if wide else 2e-15) * size
         )
+    # Sketches of equal bits differ only by the order of their own fp64 sums.
     same_bits = same_bits and real <= 1e-12 * size
     real = 0.0 if same_bits else real if a.nonfinite[0] == b.nonfinite[0] else math.inf
     if a.shadow is None or b.shadow is None:
@@ -272,6 +265,7 @@ class Relation(Enum):
 
 
 _COARSENESS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+"""Each format's epsilon: two roundings, one in each run."""
 
 
 def relation(a: Sequence[Observation], b: Sequence[Observation]) -> Relation:
@@ -291,6 +285,7 @@ def relation(a: Sequence[Observation], b: Sequence[Observation]) -> Relation:
             distance = 0.0  # it is not known, so it may be that of the formats
         if distance < max((_COARSENESS.get(name, 0) for name in narrow), default=0):
             return Relation.NEAR
+    # fp64 sums of the same elements in another order, with room for six digits to cancel.
     same_sum = x.total and y.total and math.isclose(x.total, y.total, rel_tol=1e-10)
     # The sum is of the real values, and a starting value's bag of its shadow.
     same_bag = (a[0].kind is Kind.START or x.sealed or y.sealed) and x.bag and x.bag == y.bag

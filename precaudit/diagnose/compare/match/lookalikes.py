@@ -76,9 +76,9 @@ def _observed(seen: Observation) -> tuple[Any, ...]:
 
 
 def _details(node: Node) -> tuple[Any, ...]:
-    read = node.read and (bool(node.read.error), node.read.branches, node.read.cancels, node.read.stored)
+    read = node.read and (bool(node.read.error), node.read.reaches)
     # A number that is only logged differs on every rank, and steers nothing.
-    steers = node.read is not None and (node.read.branches or node.flips)
+    steers = node.read is not None and (node.read.reaches or node.flips)
     return node.shape, node.divisor, node.digest, bool(node.flips), node.ties, read, steers and node.escaped
 
 

@@ -4,9 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from precaudit.diagnose.compare.match.numbers import comes_from, is_computed
 from precaudit.errors import UsageError
 from precaudit.records.graph import HostRead, Node, Role
 from precaudit.records.ops import OpRecord, Site, Unaudited
@@ -27,6 +25,7 @@ class Run:
         self.first = self.traces[min(self.traces)]
         self.steps = [_of_all(each) for each in zip(*(t.steps for t in self.traces.values()), strict=True)]
         self.own_only = any(trace.own_only for trace in traces)
+        self.steered = all(trace.steered for trace in traces)
         self._seen: dict[tuple[Kind, int], dict[str, list[Observation]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -159,16 +158,14 @@ class Run:
             nodes = [(self.node(ref), ref[1]) for ref in fresh]
             linked = {(node.returned, rank) for node, rank in nodes}
             lines = {self.site(ref) for ref in self.reads if ref in linked}
-            numbers: dict[int, set[Any]] = defaultdict(set)
-            for node, _ in nodes:
-                numbers[node.site.step].update(x for _, x in node.arguments if is_computed(x))
+            last = {rank: key for key, rank in sorted(fresh)}
             steps = {collectives[ref].step for ref in fresh if ref in collectives}
             # An older trace does not say what was sent, but a collective's result has it among its inputs.
             entrances = {ref for ref in sent or collectives if self.site(ref).step in steps}
             for ref, read in self.reads.items():
-                site, escaped = self.site(ref), self.node(ref).escaped
-                unfollowed = numbers[site.step] if read.stored and read.error else ()
-                if site in lines or any(escaped and comes_from(x, escaped[0]) for x in unfollowed):
+                # Untouched shadows that agree show that such a read did not matter. Steered ones do not.
+                may_matter = self.steered and read.reaches and ref[0] < last.get(ref[1], 0)
+                if may_matter or self.site(ref) in lines:
                     entrances.add(ref)
             fresh = self.ancestors(entrances - found, found)
             found = found | fresh

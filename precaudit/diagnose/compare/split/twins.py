@@ -12,6 +12,7 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase
 
 _SAME = 1e-10
+"""Norms of shadows that agree: far above fp64's noise, and far below a chance match."""
 
 
 @dataclass(frozen=True)
