@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from precaudit.numerics import digests, waves
+from precaudit.records import scalars
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Bound, ErrorStats, OpRecord
 from precaudit.records.soundness import soundness
@@ -31,7 +32,8 @@ def sealed(
     observations: Sequence[Observation], nodes: Nodes, steps: Sequence[Step]
 ) -> tuple[list[Observation], Nodes]:
     """What is sealed already stays as it is."""
-    derived, stores = _derived(nodes), _stores(observations, nodes)
+    derived, holding = _derived(nodes), _holding(nodes)
+    stores = _stores(observations, holding)
     copies = _copies(nodes, {seen.node for seen in stores})
     calls = defaultdict(list)
     for seen in observations:
@@ -51,7 +53,11 @@ def sealed(
             found.append(replace(seen, value=replace(value, positions=_positions(seen, call, training))))
         else:
             found.append(replace(seen, value=_sealed(value, None)))
-    return found, _without_tokens(nodes, (seen.node for call in calls.values() for seen in call))
+    # A tensor that is one float is how a setting is kept.
+    data = {key for key in holding - derived if nodes[key].shape or _is_discrete(nodes[key].dtype)}
+    nodes = _without_tokens(nodes, (seen.node for call in calls.values() for seen in call), data)
+    summarised = {index for index, step in enumerate(steps) if step.summarised}
+    return found, scalars.without_data(nodes, data, summarised)
 
 
 def without_indices(op: OpRecord) -> OpRecord:
@@ -109,20 +115,24 @@ def _copies(nodes: Nodes, stores: Collection[int | None] = ()) -> set[int]:
     return found
 
 
-def _stores(observations: Sequence[Observation], nodes: Nodes) -> set[Observation]:
+def _holding(nodes: Nodes) -> set[int]:
+    """The copies, and the nodes that hold elements of one rounded, or beside other things."""
+    holding = _copies(nodes)
+    for key, node in nodes.items():
+        given = [nodes[earlier] for earlier in node.inputs if earlier in holding]
+        if node.role is Role.MOVE:  # an index is not among what is moved
+            given = [each for each in given if _is_discrete(each.dtype) == _is_discrete(node.dtype)]
+        if given and node.role in (Role.MOVE, Role.CAST):
+            holding.add(key)
+    return holding
+
+
+def _stores(observations: Sequence[Observation], holding: set[int]) -> set[Observation]:
     """The values of the buffers that keep data, as a queue or a memory bank does.
 
     Such a buffer also starts with data, that of the steps before the trace. One of integers counts even if
     the trace does not write to it, unless it is a single count.
     """
-    holding = _copies(nodes)
-    for key, node in nodes.items():
-        # Unlike a copy, it may be rounded or hold other things too. An index is not among what is moved.
-        given = [nodes[earlier] for earlier in node.inputs if earlier in holding]
-        if node.role is Role.MOVE:
-            given = [each for each in given if _is_discrete(each.dtype) == _is_discrete(node.dtype)]
-        if given and node.role in (Role.MOVE, Role.CAST):
-            holding.add(key)
     buffers = [seen for seen in observations if seen.kind is Kind.BUFFER or seen.buffer]
     written = {seen.name for seen in buffers if seen.node in holding}
     found = set()
@@ -234,12 +244,14 @@ def _repeated_at_an_end(tokens: Array) -> np.ndarray:
     return np.zeros(tokens.shape, dtype=bool)
 
 
-def _without_tokens(nodes: Nodes, arguments: Iterable[int | None]) -> Nodes:
+def _without_tokens(nodes: Nodes, arguments: Iterable[int | None], data: set[int]) -> Nodes:
     """A chosen token may be read by Python, and may come back as a number that is made into a tensor."""
     given, found = _integer_ancestors(nodes, arguments), dict(nodes)
     chosen: set[int] = set()
     for key, node in nodes.items():
-        if not _is_integer(node):
+        if node.escaped is not None and node.dtype != "bool" and data.issuperset(node.inputs):
+            found[key] = _without_value(node)
+        if not _is_integer(node) or node.output == scalars.GIVEN:
             continue
         if node.role in (Role.DECISION, Role.DRAW) or not chosen.isdisjoint(node.inputs):
             chosen.add(key)
@@ -247,8 +259,13 @@ def _without_tokens(nodes: Nodes, arguments: Iterable[int | None]) -> Nodes:
             hidden = tuple((name, _hidden(x) if name in _FILLS else x) for name, x in node.arguments)
             found[key] = replace(node, arguments=hidden)
         elif node.escaped is not None and key in chosen:
-            found[key] = replace(node, escaped=None, digest=_digest(node.escaped[0]))
+            found[key] = _without_value(node)
     return found
+
+
+def _without_value(read: Node) -> Node:
+    assert read.escaped is not None
+    return replace(read, escaped=None, digest=_digest(read.escaped[0]))
 
 
 def _is_integer(node: Node) -> bool:

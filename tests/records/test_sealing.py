@@ -1,6 +1,7 @@
 """A saved trace holds none of the user's data, and runs still line up by what is left."""
 
 import json
+import re
 import zipfile
 from contextlib import suppress
 
@@ -116,6 +117,107 @@ def test_a_wrong_kernel_keeps_the_index_of_its_worst_element(tmp_path):
         doubled(torch.randn(500))
     run.save(tmp_path / "run")
     assert run.ops[-1].own.worst_index and load(tmp_path / "run").ops[-1] == run.ops[-1]
+
+
+def by_index(out, labels):
+    scores = out * torch.linspace(0, 1, VOCABULARY)
+    return sum(scores.log_softmax(1)[i, label] for i, label in enumerate(labels))
+
+
+def by_slice(out, labels):
+    scores = out * torch.linspace(0, 1, VOCABULARY)
+    return sum(scores[i, label : label + 1].sum() for i, label in enumerate(labels))
+
+
+def as_operand(out, labels):
+    return sum((out[i] - label).square().sum() for i, label in enumerate(labels))
+
+
+def as_divisor(out, labels):
+    return sum((out[i] / label).sum() for i, label in enumerate(labels))
+
+
+def as_tensor(out, labels):
+    return sum((out[i] - torch.tensor(label)).square().sum() for i, label in enumerate(labels))
+
+
+READS = {
+    "elements": lambda labels: lambda: labels,
+    "item": lambda labels: lambda: [label.item() for label in labels],
+    "tolist": lambda labels: lambda: labels.tolist(),
+    "a copy": lambda labels: lambda: labels.clone().tolist(),
+    "numpy": lambda labels: lambda: labels.numpy().tolist(),
+    "before the trace": lambda labels: labels.tolist().copy,
+}
+LABELS, TARGETS = ids_of(4), ids_of(4) / 7
+AS_NUMBERS = [
+    *((by_index, read, LABELS) for read in READS),
+    *((as_operand, read, TARGETS) for read in READS),
+    (by_slice, "tolist", LABELS),
+    (as_operand, "item", LABELS),
+    (as_divisor, "tolist", TARGETS),
+    (as_tensor, "item", TARGETS),
+    (as_tensor, "before the trace", TARGETS),
+]
+
+
+def with_labels(loss, read, labels, *, eps=1e-5, lr=0.1, steps=1, **options):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.LayerNorm(3, eps), nn.Linear(3, 1)), torch.randn(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    batches = [READS[read](labels + step) for step in range(steps)]
+    with precaudit.trace(model, quiet=True, **options) as run:
+        for batch in batches:
+            loss(model(x), batch()).backward()
+            optimizer.step()
+    return run
+
+
+@pytest.mark.parametrize(("loss", "read", "labels"), AS_NUMBERS)
+def test_no_label_that_python_hands_to_an_op(loss, read, labels, tmp_path):
+    run, other = with_labels(loss, read, labels), labels.clone()
+    other[2] += 1000
+    assert not holds_any(stored(run, tmp_path / "run")[0], labels)
+    assert compare(run, with_labels(loss, read, labels)).verdict == "identical"
+    diff = compare(run, with_labels(loss, read, other))
+    assert diff.verdict in ("different_inputs", "undetermined")
+    said = json.dumps(diff.to_dict())
+    assert not any(re.search(rf"(?<![\d.]){str(label.item())[:6]}", said) for label in (labels[2], other[2]))
+
+
+def test_no_label_in_the_steps_that_are_summarised(tmp_path):
+    run = with_labels(as_operand, "item", LABELS, lr=1e-3, steps=4, detailed_steps=1)
+    labels = torch.cat([LABELS + step for step in range(4)])
+    assert run.steps[-1].summarised and not holds_any(stored(run, tmp_path / "run")[0], labels)
+
+
+def test_a_label_that_python_computes_with_is_no_other_mathematics():
+    def loss(out, labels):
+        return as_operand(out, [label / 3 for label in labels])
+
+    diff = compare(with_labels(loss, "tolist", LABELS), with_labels(loss, "tolist", LABELS + 1))
+    assert diff.verdict == "undetermined" and "Python reads it" in diff.difference
+
+
+@pytest.mark.parametrize(("setting", "said"), [({"eps": 1e-3}, "eps=1e-05"), ({"lr": 0.2}, "-0.2 in b")])
+@pytest.mark.parametrize(("loss", "labels"), [(by_index, LABELS), (as_operand, TARGETS)])
+def test_settings_are_named_beside_hidden_labels(setting, said, loss, labels):
+    diff = compare(with_labels(loss, "tolist", labels), with_labels(loss, "tolist", labels, **setting))
+    assert diff.verdict == "different_math" and said in str(diff)
+
+
+def test_a_literal_that_equals_a_logged_label_is_named():
+    def traced(factor):
+        model, labels = Supervised(3, 1), torch.tensor([2, 3, 4, 5])
+        nn.init.ones_(model.weight), nn.init.ones_(model.bias)
+        with precaudit.trace(model, quiet=True) as run:
+            loss = model(torch.ones(4, 3), labels).pow(0.5).add(factor).log()
+            labels.tolist()
+            loss.backward()
+        return run
+
+    diff = compare(traced(2), traced(3))
+    assert diff.verdict == "different_math" and "other=2 in a against 3 in b" in str(diff)
 
 
 class Bank(nn.Linear):

@@ -20,6 +20,7 @@ from precaudit.numerics import sketch
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, HostRead, Node, Role
 from precaudit.records.ops import Phase, Site
+from precaudit.records.scalars import GIVEN
 from precaudit.rules.call import Call, is_inexact
 
 _REMEMBERED = 4096
@@ -30,6 +31,10 @@ _CALLERS = 4
 """So many frames tell the places of two reads apart."""
 _LISTED = 64
 """The numbers of a `tolist()` up to this length find their way back too."""
+_MOST_INTEGERS, _MOST_FLOATS = 1 << 16, 1 << 8
+"""The elements of a read that are listed as possible data. Each takes 100 bytes until the trace ends. Floats
+get fewer, since large results are often read, and since `scalars.py` also knows floats by how they vary."""
+_MAY_BE_DATA = Role.SOURCE, Role.MOVE, Role.CAST
 
 
 class Returned(NamedTuple):
@@ -74,6 +79,8 @@ class HostReads:
         state = provenance.read(tensor, site)
         writer = provenance.builder.node(state.node)
         steered, role = provenance.steers(site), writer.role if writer else None
+        if role in _MAY_BE_DATA and state.node is not None:
+            self._note_given(tensor, state.node, site)
         # A steered value has no error, but the ops that made it still belong to the results that it reaches.
         computed = steered and role not in (Role.STATE, Role.SOURCE, Role.CONSTANT)
         notable = not state.exact or role is Role.DRAW or computed
@@ -111,6 +118,18 @@ class HostReads:
             for real, true in zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True):
                 if _is_long(real):
                     _keep(self._numbers, real, (true, key))
+
+    def _note_given(self, tensor: Tensor, writer: int, site: Site) -> None:
+        """List the numbers that Python gets. If they turn out to be data, no op's arguments show them."""
+        builder = self.provenance.builder
+        if site.phase is Phase.OPTIMIZER or site.op == "Tensor.data_ptr" or builder.full:
+            return
+        numbers = []
+        most = _MOST_FLOATS if is_inexact(tensor) else _MOST_INTEGERS
+        if tensor.numel() <= most and tensor.dtype is not torch.bool and not tensor.is_complex():
+            numbers = tensor.reshape(-1).tolist()
+        arguments = tuple(("number", number) for number in set(numbers))
+        builder.add_node(Node(site, Role.ESCAPE, (writer,), arguments, GIVEN, dtype_name(tensor.dtype), ()))
 
     def decided(self, site: Site, inputs: tuple[int, ...], given: bool, true: bool) -> None:
         """Note the answer that Python was given by an op such as `allclose`, and that of the shadows."""

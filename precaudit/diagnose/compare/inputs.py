@@ -1,6 +1,8 @@
 """Whether a disagreement comes from the starting weights or the data."""
 
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from itertools import chain
 
 from precaudit.diagnose.compare.clues import draws, host
@@ -8,14 +10,15 @@ from precaudit.diagnose.compare.clues.mismatch import SAME_DATA, Mismatch, gap_o
 from precaudit.diagnose.compare.clues.sources import differing_sources, left_over
 from precaudit.diagnose.compare.clues.structure import same_program
 from precaudit.diagnose.compare.decide import Match
-from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match import alignment, gaps
 from precaudit.diagnose.compare.match.alignment import Part
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.match.runs import Run
+from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import listed
+from precaudit.records import scalars
 from precaudit.records.graph import Role
-from precaudit.records.values import Kind
+from precaudit.records.values import Kind, Observation, Value
 
 _SAME_WEIGHTS = "Seed both runs alike before the model is built, or load one state dict into both."
 
@@ -23,8 +26,56 @@ _SAME_WEIGHTS = "Seed both runs alike before the model is built, or load one sta
 def mismatches(fork: Divergence) -> list[Mismatch]:
     found = [*_state(fork), *_arguments(fork)]
     unordered = any(mismatch.relation is None for mismatch in found)
-    found += [*differing_sources(fork, unordered), *left_over(fork)]
+    found += [*differing_sources(fork, unordered), *left_over(fork), *through_python(fork, unordered)]
     return [mismatch for mismatch in found if not made_inside(fork, mismatch)]
+
+
+def through_python(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
+    """Data that reaches ops as Python numbers. No graph shows where those go, so they only raise a doubt."""
+    read = [_read_by_python(side) for side in fork.sides]
+    if all(read):
+        widened = copy(fork)
+        ours, theirs = (replace(s, cone=s.cone | refs) for s, refs in zip(fork.sides, read, strict=True))
+        widened.sides = ours, theirs
+        for mismatch in differing_sources(widened, unordered):
+            if touches(read[1], theirs, [mismatch.seen]):
+                detail = f"{mismatch.detail}, and Python reads it"
+                yield replace(mismatch, relation=None, detail=detail, remedy=SAME_DATA)
+    yield from _other_numbers(fork)
+
+
+def _read_by_python(side: Side) -> set[Ref]:
+    run = side.run
+    return {r for r in run.refs(run.sources) if scalars.READ in run.node(r).arguments and side.before(r)}
+
+
+def _other_numbers(fork: Divergence) -> Iterator[Mismatch]:
+    """The suspects' arguments that are data, where their digests do not show that both runs have the same."""
+    hidden = [_hidden_numbers(side) for side in fork.sides]
+    for side, ours, theirs in zip(fork.sides, hidden, hidden[::-1], strict=True):
+        for (place, digest), ref in ours.items():
+            counterparts = {other for at, other in theirs if at == place}
+            # Indices that only one run has are a part of its program, such as a loop over positions.
+            if digest in counterparts or (place is not None and not counterparts):
+                continue
+            site = side.run.site(ref)
+            detail = f"{site.op} takes numbers that may be data, and the other run does not take the same"
+            node = side.run.node(ref)
+            seen = Observation(Kind.SOURCE, "", site, Value(node.shape, node.dtype), ref[0])
+            yield Mismatch(None, side, seen, "the data", detail, SAME_DATA)
+            return
+
+
+def _hidden_numbers(side: Side) -> dict[tuple[object, object], Ref]:
+    """The first suspect with each digest. Indices have one for each place; other numbers share one."""
+    found: dict[tuple[object, object], Ref] = {}
+    for ref in sorted(side.suspects):
+        node = side.run.node(ref)
+        place = node.site.place if node.site.op == scalars.SELECT else None
+        for _, value in node.arguments:
+            if scalars.is_hidden(value):
+                found.setdefault((place, value), ref)
+    return found
 
 
 def made_inside(fork: Divergence, mismatch: Mismatch) -> bool:

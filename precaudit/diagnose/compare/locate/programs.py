@@ -12,6 +12,7 @@ from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase
+from precaudit.records.scalars import is_hidden
 from precaudit.records.values import Kind
 
 Signature = tuple[str, tuple[tuple[str, Argument], ...]]
@@ -101,7 +102,12 @@ def changes(a: Run, ours: Iterable[Ref], b: Run, theirs: Iterable[Ref], *, count
 
 
 def _differ(x: Argument, y: Argument) -> bool:
-    """Numbers that Python computed from two shadows differ by fp64's own rounding, which is no change."""
+    """Numbers that Python computed from two shadows differ by fp64's own rounding, which is no change.
+
+    Nor is a number that is data: `inputs.py` asks whether the runs have the same.
+    """
+    if is_hidden(x) or is_hidden(y):
+        return False
     if isinstance(x, float) and isinstance(y, float):
         return not math.isclose(x, y, rel_tol=FLOOR)
     return x != y
