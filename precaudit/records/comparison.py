@@ -105,9 +105,11 @@ class ComparisonRecord(Record):
     """The verdict in one plain sentence."""
     cause: str | None = None
     origin: Site | None = None
-    """Where the deciding difference starts."""
+    """Where the deciding difference starts. Among several `suspects`, it is only the one to look at first."""
     origin_run: str | None = None
     """The run that `origin` is in: "a" or "b"."""
+    suspects: tuple[Site, ...] = ()
+    """The sites of either run that may hold the difference, `origin` first. Only that, if it is certain."""
     amplifier: Site | None = None
     """Where a small difference turns large."""
     difference: str | None = None

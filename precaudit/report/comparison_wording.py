@@ -1,12 +1,14 @@
 """What a report says about a comparison, in plain sentences that every output format shares."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, ValueGap, Verdict
 from precaudit.records.findings import Finding
+from precaudit.records.ops import Site
 from precaudit.records.values import Kind
 from precaudit.report import text
 from precaudit.report.document import Fact, Tone
@@ -54,7 +56,11 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
             yield "Origin", f"the starting values{module} (run {comparison.origin_run})"
         else:
             named = replace(origin, op=_NOT_OPS.get(origin.op, origin.op))
-            yield "Origin", f"{text.place(named)} (run {comparison.origin_run})"
+            title = "Origin"
+            if len(comparison.suspects) > 1:
+                yield title, f"somewhere in these lines: {_lines(comparison.suspects)}"
+                title = "Look first at"
+            yield title, f"{text.place(named)} (run {comparison.origin_run})"
             # If the rounding is harmful, the first finding stands above, with its own source.
             if not (comparison.harmful and origin in [found.site for _, found in findings(comparison)[:1]]):
                 yield from source_facts(origin)
@@ -68,6 +74,18 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
         yield _next_step(comparison)
     if comparison.has_reproducer:
         yield "Reproducer", offer("comparison")
+
+
+def _lines(sites: tuple[Site, ...]) -> str:
+    """`model.py:12, 14; loss.py:3`."""
+    files: dict[str, set[int]] = defaultdict(set)
+    for site in sites:
+        files[site.file].add(site.line)
+    said = []
+    for file, lines in files.items():
+        numbers = ", ".join(map(str, sorted(lines)))
+        said.append(f"{os.path.basename(file)}:{numbers}" if file else "ops without a line")
+    return text.safe("; ".join(said))
 
 
 def _next_step(comparison: ComparisonRecord) -> Fact:

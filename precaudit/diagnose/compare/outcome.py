@@ -11,6 +11,12 @@ from precaudit.records.ops import Site
 class Origin:
     run: str
     site: Site
+    others: tuple[Site, ...] = ()
+    """Sites of either run that the traces cannot clear. Without any, the origin is certain."""
+
+    @property
+    def suspects(self) -> tuple[Site, ...]:
+        return self.site, *self.others
 
     @classmethod
     def at(cls, run: Run, ref: Ref) -> "Origin":

@@ -48,6 +48,7 @@ def _record(case: Case, decision: Decision) -> ComparisonRecord:
         cause=outcome.cause,
         origin=outcome.origin.site if outcome.origin else None,
         origin_run=outcome.origin.run if outcome.origin else None,
+        suspects=outcome.origin.suspects if outcome.origin else (),
         amplifier=outcome.amplifier,
         difference=outcome.difference,
         evidence=(*outcome.evidence, *case.placements(), *remarks.across_parts(a, b, deciding)),
