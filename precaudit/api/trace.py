@@ -275,9 +275,9 @@ def trace(
     `reference` is the unrounded model, or its state dict, for a `model` that was cast or quantised before
     the block. The shadows start from its values, and skip the rounding of whatever is quantised on the way.
 
-    For `write_reproducer`, the trace keeps the real inputs of kernels that are beyond their error bounds, in
-    up to `keep_mb` megabytes; 0 keeps none. `keep_inputs` names other ops to keep instead, by a `Site` or as
-    "train.py:26".
+    For `write_reproducer`, the trace keeps the real inputs of kernels that are beyond their error bounds.
+    They are saved with it only if you give `keep_mb`, a budget in megabytes. `keep_inputs` names other ops
+    to keep instead, by a `Site` or as "train.py:26".
 
     >>> import torch, precaudit
     >>> _ = torch.manual_seed(0)

@@ -32,7 +32,8 @@ _DIFF = """\
 Run two scripts unchanged, with the same seeds, and tell whether they differ by
 rounding or by a bug. Each is one argument, split into words without a shell.
 It may begin with -m MODULE, with a launcher such as torchrun, or with options
-of `run` that are for it alone, as in "--ranks 2 train.py".
+of `run` that are for it alone, as in "--ranks 2 train.py". Variables and another
+interpreter come first: "FLAG=1 new/bin/python train.py".
 
 Without B, the script makes both runs itself: say, one in its own process and
 one on the ranks of torch.multiprocessing.spawn."""

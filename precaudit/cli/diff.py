@@ -1,10 +1,8 @@
 """`precaudit diff`: trace two scripts, each in a process of its own, or two runs of one, and compare them."""
 
 import os
-import re
 import shlex
 import subprocess
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -14,19 +12,18 @@ from pathlib import Path
 
 from precaudit.api.compare import load
 from precaudit.capture.reference.originals import Originals
-from precaudit.cli import arguments, reproducer
+from precaudit.cli import arguments, reproducer, side
 from precaudit.cli.compare import conclude
 from precaudit.cli.console import Status, say
 from precaudit.errors import UsageError
 from precaudit.experiments import processes, reruns
-from precaudit.experiments.script import commands
 from precaudit.experiments.script.member import SEEDED_BY_DIFF
 from precaudit.experiments.script.output import RUNS, Output
 from precaudit.records import outputs
 from precaudit.records.destination import Progress
+from precaudit.records.reproducer import requests
 from precaudit.report import files
 
-_OPTION = re.compile(r"--[a-z][a-z_-]*\d{0,2}(?==|$)|-[a-zA-Z]$")
 _GRACE = 10
 """Seconds in which a script may end by itself when `diff` is ended."""
 
@@ -35,47 +32,26 @@ def main(options: Namespace) -> Status:
     if options.output is not None:
         files.check(options.output)
     reproducer.check(options)
+    if options.reproducer and not (options.keep_mb or options.keep_inputs):
+        options.keep_mb = requests.USUAL_MB  # to ask for a reproducer is to ask for its inputs
     with ExitStack() as stack, processes.cleaning_up_before_death(stack.close):
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="precaudit-"))
         sides = _Sides(options, Path(scratch))
         stack.callback(sides.end_script)
         result = reruns.settle(sides.trace_of_one_script if options.b is None else sides.trace, sides.say)
-        result = replace(result, warnings=(*result.warnings, *sides.unseeded()))
+        environment = result.environment
+        if options.b is not None:
+            listed = {name for name, _, _ in environment}
+            environment += tuple(row for row in side.differing_packages(*sides.sides) if row[0] not in listed)
+        result = replace(result, warnings=(*result.warnings, *sides.unseeded()), environment=environment)
     if options.keep:
         say(f"kept the traces. Next: precaudit report {shlex.quote(str(sides.traces[1]))}")
     return conclude(result, options, sides.titles)
 
 
-def _words(label: str, side: str) -> list[str]:
-    try:
-        words = shlex.split(side)
-    except ValueError as error:
-        raise UsageError(f"cannot split {label} into words: {str(error).lower()}") from error
-    if words and commands.PYTHON.fullmatch(Path(words[0]).name):
-        del words[0]
-    if not words:
-        raise UsageError(f"{label} is empty; give a script and its arguments as one argument, in quotes")
-    return words
-
-
-def _title(words: list[str], target: str) -> str:
-    """The script and the names of its options. Their values may be secrets, and reports are shared."""
-    shown, named = [], False
-    for word in words:
-        if word == target and not named:
-            shown.append(os.path.basename(word))
-            named = True
-        elif option := _OPTION.match(word):
-            shown.append(word if option[0] == word else f"{option[0]}=...")
-        elif shown[-1:] != ["..."]:
-            shown.append("...")
-    return " ".join(shown)
-
-
 class _Sides:
     def __init__(self, options: Namespace, scratch: Path) -> None:
-        typed = [side for side in (options.a, options.b) if side is not None]
-        self.titles: list[str] = []
+        typed = [text for text in (options.a, options.b) if text is not None]
         self._running: subprocess.Popen[bytes] | None = None
         self.quiet, self.scratch = options.quiet, scratch
         self.traces = [Path(options.keep or scratch) / f"{label}.precaudit" for label in "ab"]
@@ -87,19 +63,8 @@ class _Sides:
             f"--scratch={scratch}",
             *arguments.tracing_words(options),
         ]
-        self.words = [_words(label, side) for label, side in zip("AB", typed, strict=False)]
-        for label, words in zip("AB", self.words, strict=False):
-            # Before the first script, which may take hours.
-            parsed = arguments.parse([*self.shared, "--output=unused", *words])
-            program = not parsed.module and commands.find(parsed.target)
-            if program and parsed.ranks:
-                raise UsageError(commands.own_ranks(parsed.target))
-            if not parsed.module and not program and not os.path.exists(parsed.target):
-                raise UsageError(
-                    f"{label} names the script {parsed.target!r}, which does not exist. "
-                    "A path with spaces needs quotes of its own, as in \"'my train.py' --bf16\""
-                )
-            self.titles.append(_title(words, parsed.target))
+        self.sides = [side.parse(label, text, self.shared) for label, text in zip("AB", typed, strict=False)]
+        self.titles = [each.title for each in self.sides]
 
     def say(self, message: str) -> None:
         if not self.quiet:
@@ -139,12 +104,12 @@ class _Sides:
         return path.with_stem(f"{path.stem}-steered") if plan.steer else path
 
     def _run(self, index: int, label: str, ours: list[str]) -> None:
-        command = [sys.executable, "-m", "precaudit", *self.shared, *ours, *self.words[index]]
+        typed = self.sides[index]
+        command = [*typed.python, "-m", "precaudit", *self.shared, *ours, *typed.words]
         began = time.monotonic()
         # The scripts print to standard error, so that standard output holds the report alone.
-        environment = {"PYTHONHASHSEED": "0", **os.environ}
         printed = subprocess.DEVNULL if self.quiet else 2
-        self._running = subprocess.Popen(command, stdout=printed, env=environment)
+        self._running = subprocess.Popen(command, stdout=printed, env=typed.environment)
         status = self._running.wait()
         if status:
             how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

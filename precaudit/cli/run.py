@@ -39,8 +39,7 @@ def _plan(options: Namespace) -> Plan:
         from_launch=options.from_launch,
         timeout=options.timeout or TIMEOUT,
         may_end_ranks=is_cut_short or options.for_diff or options.timeout is not None,
-        session={name: getattr(options, name) for name in ("exhaustive", "own_only", "unquantised")}
-        | ({"steer": True} if options.steer else {}),
+        session={name: getattr(options, name) for name in ("exhaustive", "own_only", "steer", "unquantised")},
         keep_inputs=options.keep_inputs,
         keep_mb=options.keep_mb,
         seeded=options.for_diff,

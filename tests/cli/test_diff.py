@@ -1,6 +1,8 @@
 """`precaudit diff`."""
 
 import json
+import site
+import venv
 
 import pytest
 
@@ -64,6 +66,8 @@ def test_a_failing_script_is_no_verdict(capfd):
         ("my train.py", "needs quotes of its own"),
         ("'my train.py", "no closing quotation"),
         (" ", "B is empty"),
+        (f"absent/bin/python {PLAIN}", "which does not exist"),
+        (f"--ranks 2 python {PLAIN}", "put the interpreter of B first"),
     ],
 )
 def test_a_bad_side_is_named_before_anything_runs(side, says, capfd):
@@ -90,3 +94,40 @@ def test_a_number_that_python_reads_is_settled_by_steering(tmp_path, capfd):
     assert "verdict reduced_precision, basis shadows" in out
     kept = [precaudit.load(f"traces/{name}.precaudit").record.steered for name in ("b", "b-steered")]
     assert kept == [False, True]
+
+
+def environment(folder, *, version=None):
+    """An interpreter that has this one's packages, and one `version` of a library. Or else it is bare."""
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    if version:
+        inherited = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+        (packages / "inherited.pth").write_text("".join(inherited))
+        (packages / "library.py").write_text(f"EPS = 1e-{version}")
+        (listed := packages / f"library-{version}.dist-info").mkdir()
+        (listed / "METADATA").write_text(f"Metadata-Version: 2.1\nName: library\nVersion: {version}\n")
+    return folder / "bin" / "python"
+
+
+def test_each_side_has_its_own_interpreter_and_variables(tmp_path, capfd):
+    (tmp_path / "norm.py").write_text(
+        "import os, torch, library\n"
+        "norm = torch.nn.LayerNorm(8, library.EPS)\n"
+        "norm(torch.randn(4, 8))\n"
+        "print('sees', os.environ.get('FLAG'))"
+    )
+    old, new = environment(tmp_path / "old", version=5), environment(tmp_path / "new", version=2)
+    assert main(["diff", "-o", "report.md", f"{old} -u norm.py", f"FLAG=hush {new} norm.py"]) == 1
+    out, err = capfd.readouterr()
+    assert "eps" in out and "library 5 against 2" in " ".join(out.split())
+    assert "sees None" in err and "sees hush" in err and "hush" not in (tmp_path / "report.md").read_text()
+
+
+def test_an_environment_without_precaudit(tmp_path, capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    bare = environment(tmp_path / "bare")
+    (tool := bare.with_name("tool")).write_text(f"#!{bare}\n")
+    tool.chmod(0o755)
+    for side in (f"{bare} {PLAIN}", str(tool)):
+        assert main(["diff", PLAIN, side]) == 2
+        assert f"{bare} -m pip install" in capfd.readouterr().err

@@ -120,7 +120,7 @@ def _copied(model: nn.Module) -> nn.Module:
 
 def _alone(training: Training, model: nn.Module, parts: list[Any]) -> tuple[Trace, bool]:
     """A run in this process, and whether it left some parameter without a gradient."""
-    with left_alone(model), torch.enable_grad():
+    with left_alone(model, training), torch.enable_grad():
         run = training.run(model, parts)
         return run, any(p.requires_grad and p.grad is None for p in model.parameters())
 
