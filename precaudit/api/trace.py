@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,6 +20,7 @@ from precaudit.records.ops import OpRecord, Phase, Site, Unaudited
 from precaudit.records.reproducer import requests
 from precaudit.records.rounded import Rounded
 from precaudit.records.schedule import Schedule
+from precaudit.records.sealing import without_indices
 from precaudit.records.trace import Step, TraceRecord, Window
 from precaudit.report import terminal, text
 from precaudit.report.document import Page
@@ -145,7 +147,8 @@ class Trace(Reportable):
         ('overflow', 'float16')
         """
         record = self.record
-        return {"findings": [finding.to_dict() for finding in findings(record)], **record.summary()}
+        shared = replace(record, ops=[without_indices(op) for op in record.ops])
+        return {"findings": [finding.to_dict() for finding in findings(record)], **shared.summary()}
 
     def _page(self) -> Page:
         return trace_page(self.record)

@@ -143,9 +143,10 @@ def _problems(
             used.add(None)
             if not op.bound.worst_case <= 1:
                 measured = op.bound.worst_case * op.bound.allowed
+                at = f"at index {op.bound.index} " if op.bound.index else ""
                 yield (
                     op.site.place,
-                    f"{_where(op)}: at index {op.bound.index} the error is {measured:.3g}; allowed "
+                    f"{_where(op)}: {at}the error is {measured:.3g}; allowed "
                     f"{op.bound.allowed:.3g}, the worst case of {count(op.bound.terms, 'rounding')}",
                 )
     by_node = {op.node: op for op in ops}
@@ -159,9 +160,10 @@ def _problems(
             if _selects(key, op.site) and (stats := getattr(op, error)):
                 used.add(key)
                 if not stats.rel <= limit:
+                    at = f", worst index {stats.worst_index}" if stats.worst_index else ""
                     yield (
                         (key, op.site.place),
-                        f"{_where(op)}, worst index {stats.worst_index}: the {error} error is "
+                        f"{_where(op)}{at}: the {error} error is "
                         f"{stats.rel:.3g}; allowed {limit:g}, the budget {key!r}",
                     )
     for gap in () if allow_unaudited else trace.unaudited:

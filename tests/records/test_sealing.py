@@ -109,6 +109,7 @@ def test_no_token_as_the_index_of_a_worst_element(loss, tmp_path):
         ADDRESSED[loss](model(ids[0]), ids[1]).backward()
         optimizer.step()
     assert holds_any(np.array([i for op in run.ops for i in op.own.worst_index]), ids)
+    assert not any(op["own"]["worst_index"] for op in run.to_dict()["ops"])
     assert not holds_any(stored(run, tmp_path / "run")[0], ids)
 
 

@@ -57,7 +57,7 @@ def test_everything_survives(tmp_path):
     loaded = load(tmp_path / "new folder" / "ünï.precaudit")
     shared = replace(run.record, ops=[without_indices(op) for op in run.ops])
     assert plain(loaded.record) == plain(shared)
-    assert str(loaded) == str(run) and loaded.to_dict() == run.to_dict() | {"ops": plain(shared.ops)}
+    assert str(loaded) == str(run) and loaded.to_dict() == run.to_dict()
     assert any(op.own.rel == math.inf for op in loaded.ops) and any(
         op.nonfinite and math.isnan(op.nonfinite.low) for op in loaded.ops
     )

@@ -72,6 +72,7 @@ class SplitCase(Case):
     def _mismatches(self, fork: Divergence) -> list[Mismatch]:
         assert isinstance(fork, SplitDivergence)
         found = [*self._weights(fork), *_arguments(fork), *differing_sources(fork, True), *left_over(fork)]
+        found += inputs.through_python(fork, True)
         return [mismatch for mismatch in found if not inputs.made_inside(fork, mismatch)]
 
     def _weights(self, fork: SplitDivergence) -> Iterator[Mismatch]:
