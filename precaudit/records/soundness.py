@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from precaudit.numerics.bounds import gain_of_a_sum
 from precaudit.numerics.formats import BF16, FP16, FP32, Format, get_format, narrowest_of
-from precaudit.records.ops import Bound, Inside, OpRecord, Pattern, most_by_order
+from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, most_by_order
 
 
 class Soundness(IntEnum):
@@ -51,6 +51,9 @@ _ROUGH = 16
 """How far a sound kernel may exceed an estimate, which knows nothing of the kernel's algorithm."""
 _MANY_ULPS = 64
 """More than any library function or short sum loses."""
+_OVER_ONE_ULP = ULP_BINS.index(1.0) + 1
+_NO_ACCIDENT = 8
+"""One element may cancel in an intermediate. So many do not."""
 _FAR_BELOW = 64
 """An error this many times below a format's rounding is not that format's."""
 _FEW_ROUNDINGS = 4
@@ -65,6 +68,8 @@ def judge(op: OpRecord) -> Judgement:
     given = _given_format(op)
     if op.inside is not None and op.inside is not Inside.UNSTABLE:  # its ops were traced, which settles it
         return Judgement(soundness_of(op.inside), given)
+    if writes_nothing(op):
+        return Judgement(Soundness.FAULTY, given)
     bound, pattern = op.bound or op.estimate, op.pattern
     if is_negligible(op) or _is_within(op, bound, given):
         return Judgement(Soundness.SOUND, given)
@@ -149,7 +154,7 @@ def is_unique(op: str) -> bool:
     return not any(word in op for word in _NOT_UNIQUE)
 
 
-def may_use_tf32(op: str, on_gpu: bool) -> bool:
+def is_on_tensor_cores(op: str, on_gpu: bool) -> bool:
     return on_gpu and is_torchs_own(op) and bool(_PRODUCTS.search(op))
 
 
@@ -160,8 +165,18 @@ def adds_in_its_own_format(op: str, output: str, on_gpu: bool) -> bool:
 
 def is_negligible(op: OpRecord) -> bool:
     """No element is off by more than a few roundings of a typical one, as where tiny ones were flushed."""
+    if op.site.op in _SCANS and op.bound is not None:  # its first elements count as much as its last
+        return False
     typical = op.norm / math.sqrt(max(1, math.prod(op.shape)))
     return op.own.max_abs <= 2 * get_format(op.dtype).eps * typical
+
+
+def writes_nothing(op: OpRecord) -> bool:
+    """Whether an update leaves nearly all elements as they were, though some should move by ULPs.
+
+    Small steps make too small an error for any bound to show it. Rounding loses none of over half a ULP.
+    """
+    return op.symptoms.lost > 0.9 and sum(op.own.histogram[_OVER_ONE_ULP:]) >= _NO_ACCIDENT
 
 
 def is_wrong_in_small_elements(op: OpRecord) -> bool:
@@ -198,7 +213,7 @@ def _by_rounded_arguments(op: OpRecord, bound: Bound, pattern: Pattern, given: F
     if op.with_rounded_scalars is not None and op.with_rounded_scalars <= 2:
         return Judgement(Soundness.ROUNDED, min(given, FP32, key=_precision), by_scalars=True)
     in_sight = given
-    if given is FP32 and may_use_tf32(op.site.op, op.on_gpu):
+    if given is FP32 and is_on_tensor_cores(op.site.op, op.on_gpu):
         in_sight = _TF32
     # Rounding moves a result neither in a few places nor by a factor, but tensor cores may cut operands off.
     is_cut_off = in_sight is _TF32 and pattern.shrunk
@@ -238,8 +253,8 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
         if op.own.rel * _FAR_BELOW >= fmt.unit_roundoff and _rounding_explains(op, bound, pattern, fmt):
             return fmt
     # Each of `n` partial sums is off by 0.4 u of itself, on average, which makes 0.3 u sqrt(n) of the result.
-    # In a stranger's kernel, a term that is left out is as likely a reason for noise of that size.
-    if is_16_bit and op.bound is not None and is_torchs_own(op.site.op):
+    # A term that is left out looks the same, so this is only for what `allow_fp16_accumulation` permits.
+    if given is FP16 and op.bound is not None and is_on_tensor_cores(op.site.op, op.on_gpu):
         return given if op.own.rel <= given.unit_roundoff * math.sqrt(bound.terms) / 2 else None
     return None
 

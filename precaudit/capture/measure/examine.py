@@ -15,7 +15,7 @@ _ONE_ELEMENT = 4
 """One element may be this many times beyond an allowance that is meant for the typical one."""
 _FEWEST = 16
 """Fewer errors than this can line up with the result, or have one outlier, by chance."""
-_GROUPS, ENOUGH = 16, 128
+_GROUPS, _ENOUGH = 16, 128
 """With eight elements in each group, the groups' means explain an eighth of noise, on average."""
 _MOST = 0.5
 """Of the squared error."""
@@ -39,13 +39,16 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     if op.bound:
         scale = torch.maximum(scale, exact.abs())
     cancellation = float(ratio(_norm(scale), _norm(exact))) if op.bound else 1.0
-    return replace(op, pattern=pattern_of(error, exact, is_concentrated(error, scale), cancellation))
+    pattern = pattern_of(error, exact, is_concentrated(error, scale), cancellation)
+    # A thinned sample has no neighbours, by which to tell noise from a wrong statistic of each row.
+    return replace(op, pattern=replace(pattern, is_noise=pattern.is_noise and sample.step == 1))
 
 
 def pattern_of(error: Tensor, true: Tensor, concentrated: bool, cancellation: float = 1.0) -> Pattern:
     along = _cosine(error, true)
     scaled = along * along > _MOST
-    is_noise = len(error) >= ENOUGH and not (scaled or concentrated or _follows_the_result(error, true))
+    has_a_shape = scaled or concentrated or follows_the_result(error, true) or _comes_in_runs(error, true)
+    is_noise = len(error) >= _ENOUGH and not has_a_shape
     return Pattern(cancellation, scaled, concentrated, scaled and along < 0, is_noise)
 
 
@@ -66,10 +69,19 @@ def _cosine(error: Tensor, exact: Tensor) -> float:
     return float((error / _norm(error)) @ (exact / _norm(exact)))
 
 
-def _follows_the_result(error: Tensor, true: Tensor) -> bool:
+def _comes_in_runs(error: Tensor, true: Tensor) -> bool:
+    """Whether neighbours are off alike, by one offset or factor for each row.
+
+    A statistic of the row is then off, and that a term is missing from it is as likely as that it is rounded.
+    """
+    signs = error.sign(), error.sign() * true.sign()
+    return any(float((sign[1:] * sign[:-1]).mean()) > _MOST for sign in signs)
+
+
+def follows_the_result(error: Tensor, true: Tensor) -> bool:
     """Whether results of about one size are off in one direction, as by another formula."""
     length = len(true) // _GROUPS
-    if len(true) < ENOUGH or len(true.unique()) < ENOUGH:
+    if len(true) < _ENOUGH or len(true.unique()) < _ENOUGH:
         return False
     groups = error[torch.argsort(true)][: _GROUPS * length].view(_GROUPS, length)
     return bool(groups.mean(1).square().mean() > _MOST * groups.square().mean())

@@ -226,9 +226,8 @@ class OwnError:
         if allowed["allowed"].shape != found.rows["exact"].shape:
             allowed = {key: found.selector(row) for key, row in allowed.items()}
         rows = found._replace(rows=found.rows | allowed)
-        again = reference.sample(
-            sample.site, sample.node, name, rows, real, shadow, self.call, sample.step > 1
-        )
+        thin = sample.step > 1 and not (foreign and found.rows["exact"].numel() <= _MOST)
+        again = reference.sample(sample.site, sample.node, name, rows, real, shadow, self.call, thin)
         return replace(again, terms=terms, inside=sample.inside, working_format=sample.working_format)
 
     @cached_property

@@ -181,8 +181,7 @@ def _pattern(pair: Pair) -> Pattern:
     if len(true) < 2 or true.abs().std() <= _STRAY * true.abs().mean():
         return Pattern(1.0, False, stray)
     pattern = examine.pattern_of(error, true, stray)
-    has_a_shape = len(true) >= examine.ENOUGH and not pattern.is_noise
-    return replace(pattern, scaled=pattern.scaled or has_a_shape)
+    return replace(pattern, scaled=pattern.scaled or examine.follows_the_result(error, true))
 
 
 def narrowest(dtypes: set[torch.dtype]) -> Format:

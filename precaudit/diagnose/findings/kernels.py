@@ -12,7 +12,14 @@ from precaudit.numerics.formats import FP32, Format, accumulator_for, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Node
 from precaudit.records.ops import Bound, Inside, OpRecord, Phase
-from precaudit.records.soundness import Soundness, is_torchs_own, judge, soundness, working_format
+from precaudit.records.soundness import (
+    Soundness,
+    is_torchs_own,
+    judge,
+    soundness,
+    working_format,
+    writes_nothing,
+)
 
 _NORMS = ("linalg_vector_norm", "norm")
 _FELT_IN_A_STEP = 0.01
@@ -71,6 +78,8 @@ def describe(fault: Fault, node: Node) -> str:
         ours, theirs = ("NaN or infinity", "a number") if op.nonfinite else ("a number", "NaN or infinity")
         return f"It returns {ours} where fp64 on the same inputs gives {theirs}."
     said, bound = f"{_opening(op)}.", op.bound or op.estimate
+    if writes_nothing(op):
+        return f"{said} It leaves {op.symptoms.lost:.0%} of the elements as they were, whatever their step."
     if bound and bound.worst_case > 1:
         said += (
             f" The element at {bound.index} is off by {amount(bound.worst_case * bound.allowed)}, where "
