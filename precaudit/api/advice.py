@@ -12,9 +12,9 @@ from precaudit.emulate.fp32_regions import in_fp32
 from precaudit.errors import UsageError
 from precaudit.records.advice import AdviceRecord
 from precaudit.records.plain import plain
-from precaudit.report.advice import headline, render_advice, snippet
+from precaudit.report.advice import advice_page, headline, snippet
 from precaudit.report.document import Page
-from precaudit.report.pages.remedies import advice_page
+from precaudit.report.screen import render
 from precaudit.report.text import as_text
 
 
@@ -87,4 +87,4 @@ class Advice(AdviceRecord, Reportable):
         return advice_page(self)
 
     def __repr__(self) -> str:
-        return as_text(render_advice(self))
+        return as_text(render(self._page()))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from precaudit.api.reportable import Reportable
 from precaudit.records.budget import BudgetRecord
-from precaudit.report.budget import render_budget
+from precaudit.report.budget import budget_page
 from precaudit.report.document import Page
-from precaudit.report.pages.remedies import budget_page
+from precaudit.report.screen import render
 from precaudit.report.text import as_text
 
 
@@ -33,4 +33,4 @@ class Budget(BudgetRecord, Reportable):
         return budget_page(self)
 
     def __repr__(self) -> str:
-        return as_text(render_budget(self))
+        return as_text(render(self._page()))

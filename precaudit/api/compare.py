@@ -15,9 +15,8 @@ from precaudit.records.comparison import EQUIVALENT, ComparisonRecord
 from precaudit.records.file import SUFFIX
 from precaudit.records.trace import TraceRecord
 from precaudit.report import text
-from precaudit.report.comparison import render_comparison
+from precaudit.report.comparison import comparison_page, render_comparison
 from precaudit.report.document import Page
-from precaudit.report.pages.comparison import comparison_page
 
 Saved = str | os.PathLike[str]
 Side = Trace | Saved | Sequence[Trace | Saved]

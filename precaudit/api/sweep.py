@@ -12,8 +12,8 @@ from precaudit.errors import UsageError
 from precaudit.records.plain import plain
 from precaudit.records.sweep import RowRecord, SweepRecord
 from precaudit.report.document import Page
-from precaudit.report.pages.sweep import sweep_page
-from precaudit.report.sweep import render_modules, render_sweep
+from precaudit.report.screen import render, render_blocks
+from precaudit.report.sweep import module_blocks, sweep_page
 from precaudit.report.text import as_text
 
 Output = Any
@@ -59,7 +59,7 @@ class Row(RowRecord):
         return {f.name: plain(getattr(self, f.name)) for f in fields(RowRecord)}
 
     def __repr__(self) -> str:
-        return as_text(render_sweep(SweepRecord(title=self.mode, rows=(self,))))
+        return as_text(render(sweep_page(SweepRecord(title=self.mode, rows=(self,)))))
 
 
 class _NoSuchRow(UsageError, KeyError):
@@ -117,7 +117,7 @@ class Sweep(SweepRecord, Reportable, Mapping[str, Row]):
         0             ...   ...
         1             ...   ...
         """
-        return as_text(render_modules(self))
+        return as_text(render_blocks(module_blocks(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, without tensors or traces.
@@ -136,4 +136,4 @@ class Sweep(SweepRecord, Reportable, Mapping[str, Row]):
         return sweep_page(self)
 
     def __repr__(self) -> str:
-        return as_text(render_sweep(self))
+        return as_text(render(self._page()))

@@ -24,8 +24,7 @@ from precaudit.records.sealing import without_indices
 from precaudit.records.trace import Step, TraceRecord, Window
 from precaudit.report import terminal, text
 from precaudit.report.document import Page
-from precaudit.report.pages.trace import trace_page
-from precaudit.report.trace import render_trace
+from precaudit.report.trace import render_trace, trace_page
 
 if TYPE_CHECKING:  # a saved trace is read without torch
     from torch import Tensor, nn

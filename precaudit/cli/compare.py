@@ -8,8 +8,7 @@ from precaudit.cli import reproducer
 from precaudit.cli.console import Status, say
 from precaudit.records.comparison import EQUIVALENT, Verdict
 from precaudit.report import files
-from precaudit.report.comparison import render_comparison
-from precaudit.report.pages.comparison import comparison_page
+from precaudit.report.comparison import comparison_page, render_comparison
 from precaudit.report.terminal import show
 
 

@@ -13,9 +13,9 @@ from precaudit.records.findings import Severity
 from precaudit.records.reproducer.files import Reproducer
 from precaudit.records.trace import TraceRecord
 from precaudit.report import files
-from precaudit.report.pages.trace import trace_page, verdict
 from precaudit.report.terminal import show
-from precaudit.report.trace import render_trace
+from precaudit.report.trace import render_trace, trace_page
+from precaudit.report.trace_wording import verdict
 
 
 def _gravity(trace: TraceRecord) -> tuple[bool, bool, int]:

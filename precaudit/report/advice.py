@@ -1,14 +1,11 @@
-"""Advice in the terminal, with the plain PyTorch that follows it."""
+"""The report of advice, with the plain PyTorch that follows it."""
 
 import textwrap
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.table import Column, Table
-from rich.text import Text
-
 from precaudit.records.advice import AdviceRecord
 from precaudit.report import text
+from precaudit.report.document import Block, Break, Code, Page, Paragraph, Row, Table, abridged
 
 _WITHOUT_AUTOCAST = """\
 def widen(x):
@@ -91,23 +88,25 @@ def next_step(advice: AdviceRecord) -> str:
     return "Next: run forward and backward inside `with advice.apply(model):`, or copy the code below."
 
 
-def render_advice(advice: AdviceRecord) -> Iterator[RenderableType]:
-    yield Text(headline(advice), style="bold")
-    yield Text(next_step(advice))
-    yield Text()
+def advice_page(advice: AdviceRecord) -> Page:
+    blocks: list[Block] = [Break()]
     if advice.keep_fp32 and advice.keep_fp32 != [""]:
-        error = Column(f"error if it alone is left in {advice.mode}", justify="right", no_wrap=True)
-        kept = Column("keep in fp32", overflow="fold")
-        table = Table(kept, error, box=None, pad_edge=False, header_style="underline")
-        for name in advice.keep_fp32[:_SHOWN]:
-            table.add_row(Text(text.safe(name)), f"{advice.error_without[name]:.2e}")
-        if len(advice.keep_fp32) > _SHOWN:
-            table.add_row(f"{len(advice.keep_fp32) - _SHOWN:,} more in .keep_fp32", "")
-        yield table
-        yield Text(f"Parameters in these modules: {advice.kept_parameters:,} of {advice.parameters:,}.")
-        yield Text("\nThe same in plain PyTorch:\n")
-        yield Text(textwrap.indent(snippet(advice), "    "))
-    for note in advice.notes:
-        yield Text(f"Note: {text.safe(note)}.", style="yellow")
-    emulated = f" Emulated on the CPU, not run on a GPU: {advice.emulated}." if advice.emulated else ""
-    yield Text(f"Measured on this batch against fp64, in {text.count(advice.runs, 'run')}.{emulated}")
+        blocks += _kept(advice)
+    blocks += [Paragraph(f"Note: {note}.", "warning") for note in advice.notes]
+    runs = text.count(advice.runs, "run")
+    blocks.append(
+        Paragraph(f"Measured on this batch against fp64, in {runs}.{text.emulated(advice.emulated)}")
+    )
+    return Page(
+        "precaudit: advice", headline(advice), "good" if advice.met else "bad", blocks, next_step(advice)
+    )
+
+
+def _kept(advice: AdviceRecord) -> Iterator[Block]:
+    rows: list[Row] = [(name, f"{advice.error_without[name]:.2e}") for name in advice.keep_fp32]
+    shown = abridged(rows, _SHOWN, lambda hidden: (f"{hidden:,} more in .keep_fp32",))
+    yield Table(("keep in fp32", f"error if it alone is left in {advice.mode}"), shown, (False, True))
+    yield Paragraph(f"Parameters in these modules: {advice.kept_parameters:,} of {advice.parameters:,}.")
+    yield Break()
+    yield Paragraph("The same in plain PyTorch:")
+    yield Code(snippet(advice).rstrip())

@@ -1,15 +1,13 @@
-"""An error budget in the terminal."""
+"""The report of an error budget."""
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.table import Column, Table
-from rich.text import Text
-
 from precaudit.records.budget import BudgetRecord, Share
 from precaudit.report import text
+from precaudit.report.document import Bar, Bars, Block, Break, Page, Paragraph, Part, Table, detail
 
 _SHOWN = 8
+_BARS_SHOWN = 15
 _WORTHWHILE = 0.9
 """A module is worth keeping in fp32 if that leaves less than this much of the error."""
 _LEGEND = (
@@ -53,35 +51,37 @@ def next_step(budget: BudgetRecord) -> str:
     )
 
 
-def render_budget(budget: BudgetRecord) -> Iterator[RenderableType]:
-    yield Text(headline(budget), style="bold")
-    yield Text(next_step(budget))
-    yield Text()
+def budget_page(budget: BudgetRecord) -> Page:
+    blocks: list[Part] = [Break()]
     if budget.shares:
-        yield _table(budget.shares)
-        yield Text(_LEGEND, "dim")
-        causes = ", ".join(f"{cause} {share:.0%}" for cause, share in budget.causes.items())
-        yield Text(f"\nBy cause: {causes}.")
-        if budget.without_top is not None:
-            removed = 1 - (budget.without_top / budget.rel) ** 2
-            change = f"removes {removed:.0%} of" if removed >= 0 else f"adds {-removed:.0%} to"
-            yield Text(
-                f"Checked: making {_in_a_sentence(budget.shares[0])} exact {change} the squared error, and "
-                f"leaves {text.number(budget.without_top)}."
-            )
-    for caveat in budget.caveats:
-        yield Text(f"Caution: {text.safe(caveat)}.", style="yellow")
-    emulated = f" Emulated on the CPU, not run on a GPU: {budget.emulated}." if budget.emulated else ""
-    yield Text(f"From {text.count(budget.runs, 'run')}.{emulated}")
+        blocks += _shares(budget)
+    blocks += [Paragraph(f"Caution: {caveat}.", "warning") for caveat in budget.caveats]
+    blocks.append(Paragraph(f"From {text.count(budget.runs, 'run')}.{text.emulated(budget.emulated)}"))
+    if budget.shares:
+        blocks.append(detail(_bars(budget.shares)))
+    return Page("precaudit: error budget", headline(budget), "neutral", blocks, next_step(budget))
 
 
-def _table(shares: tuple[Share, ...]) -> Table:
-    figures = [Column(name, justify="right", no_wrap=True) for name in ("share", "alone")]
-    table = Table(
-        *figures, Column("module", overflow="fold"), box=None, pad_edge=False, header_style="underline"
-    )
-    for part in shares[:_SHOWN]:
-        table.add_row(f"{part.share:.1%}", text.number(part.rel), Text(_name(part)))
-    if rest := shares[_SHOWN:]:
-        table.add_row(f"{sum(part.share for part in rest):.1%}", "", f"{len(rest):,} more in .shares")
-    return table
+def _shares(budget: BudgetRecord) -> Iterator[Block]:
+    rows = [(f"{part.share:.1%}", text.number(part.rel), _name(part)) for part in budget.shares[:_SHOWN]]
+    if rest := budget.shares[_SHOWN:]:
+        rows.append((f"{sum(part.share for part in rest):.1%}", "", f"{len(rest):,} more in .shares"))
+    yield Table(("share", "alone", "module"), rows, (True, True, False))
+    yield Paragraph(_LEGEND, "muted")
+    yield Break()
+    causes = ", ".join(f"{cause} {share:.0%}" for cause, share in budget.causes.items())
+    yield Paragraph(f"By cause: {causes}.")
+    if budget.without_top is not None:
+        removed = 1 - (budget.without_top / budget.rel) ** 2
+        change = f"removes {removed:.0%} of" if removed >= 0 else f"adds {-removed:.0%} to"
+        yield Paragraph(
+            f"Checked: making {_in_a_sentence(budget.shares[0])} exact {change} the squared error, and "
+            f"leaves {text.number(budget.without_top)}."
+        )
+
+
+def _bars(shares: tuple[Share, ...]) -> Bars:
+    shown = shares[:_BARS_SHOWN]
+    bars = [Bar(part.module or "(no submodule)", part.share, f"{part.share:.1%}", (1,)) for part in shown]
+    caption = f"{len(shown)} of {len(shares):,}, the largest first."
+    return Bars("Error by module", caption, ("share of the squared error",), bars)

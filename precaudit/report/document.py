@@ -1,11 +1,61 @@
-"""A report before it has a format. Every string in it is plain text, which each format must escape."""
+"""A report before it has a format. Each result builds one `Page`, which `screen`, `markdown` and `html` draw.
 
-from collections.abc import Sequence
+Every string in it is plain text, which each format must escape.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
-Tone = Literal["good", "warning", "bad", "neutral"]
+Tone = Literal["good", "warning", "bad", "neutral", "muted"]
 Cell = str | float | None
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True)
+class Detail(Generic[T_co]):
+    """What a terminal leaves out. It can stand among a page's blocks, or among a block's rows or lines."""
+
+    make: "Callable[[], Iterable[T_co | Detail[T_co]]]"
+    """A function, so that printing a trace does not pay for its plots and its table of every op."""
+    instead: Sequence[T_co] = ()
+    """What a terminal shows in its place, such as a count of what is hidden."""
+
+
+def detail(*parts: T, instead: Sequence[T] = ()) -> Detail[T]:
+    """Detail that is cheap to make."""
+    return Detail(lambda: parts, instead)
+
+
+def abridged(parts: Sequence[T], shown: int, counted: Callable[[int], T]) -> list[T | Detail[T]]:
+    """A terminal shows the first few parts, and then what `counted` makes of the number of the others."""
+    rest = parts[shown:]
+    if not rest:
+        return list(parts)
+    return [*parts[:shown], detail(*rest, instead=[counted(len(rest))])]
+
+
+def in_brief(parts: Iterable[T | Detail[T]]) -> Iterator[T]:
+    for part in parts:
+        if isinstance(part, Detail):
+            yield from part.instead
+        else:
+            yield part
+
+
+def in_full(parts: Iterable[T | Detail[T]]) -> Iterator[T]:
+    for part in parts:
+        if isinstance(part, Detail):
+            inner: Iterable[T | Detail[T]] = part.make()
+            yield from in_full(inner)
+        else:
+            yield part
+
+
+@dataclass(frozen=True)
+class Break:
+    """A blank line in a terminal. The other formats set every block apart anyway."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +65,12 @@ class Heading:
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A block, or a cell or line that is more than a plain string."""
+
     text: str
-    muted: bool = False
+    tone: Tone = "neutral"
+    aside: str = ""
+    """A muted second line."""
 
 
 @dataclass(frozen=True)
@@ -35,32 +89,37 @@ class Quote:
     """The number of the line that matters."""
 
 
-Fact = tuple[str, str | Quote]
+Line = str | Paragraph | Quote
+Row = Sequence[str | Paragraph]
+Fact = tuple[str, Line]
 """A name, and what is said about it. Without a name, it continues the fact before it."""
 
 
 @dataclass(frozen=True)
 class Callout:
     title: str
-    lines: Sequence[str | Quote]
+    lines: Sequence[Line | Detail[Line]]
     tone: Tone
+    where: str = ""
+    """It continues the title, with less emphasis."""
 
 
 @dataclass(frozen=True)
 class Facts:
-    rows: Sequence[Fact]
+    rows: Sequence[Fact | Detail[Fact]]
 
 
 @dataclass(frozen=True)
 class Table:
     headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    """A terminal breaks a header at a newline."""
+    rows: Sequence[Row | Detail[Row]]
     numeric: Sequence[bool]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A table of any length. HTML sorts and filters it; other formats show its first rows."""
+    """A table of any length. HTML sorts and filters it; Markdown shows its first rows."""
 
     noun: str
     columns: dict[str, Literal["text", "path", "integer", "error", "ulps"]]
@@ -122,7 +181,9 @@ class Bars:
 
 
 Chart = LogPlot | Histogram | Bars
-Block = Heading | Paragraph | Code | Callout | Facts | Table | Grid | Chart
+Block = Break | Heading | Paragraph | Code | Callout | Facts | Table | Grid | Chart
+"""A grid or a chart must be inside a `Detail`, since a terminal draws neither."""
+Part = Block | Detail[Block]
 
 
 @dataclass(frozen=True)
@@ -130,8 +191,6 @@ class Page:
     title: str
     verdict: str
     tone: Tone
-    blocks: Sequence[Block]
-    label: str = ""
-    """A second line under the verdict."""
+    blocks: Sequence[Part]
     next_step: str = ""
     """What to do about the verdict, unless the first block says so."""

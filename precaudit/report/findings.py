@@ -1,19 +1,15 @@
-"""Findings in the terminal, and the sentences about them that every output format shares."""
+"""What a report says about findings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.padding import Padding
-from rich.text import Text
-
 from precaudit.records.findings import Finding, Severity
 from precaudit.report import text
-from precaudit.report.document import Quote
-from precaudit.report.source import render_quote, source_lines
+from precaudit.report.document import Block, Break, Callout, Paragraph, Part, Tone, detail
+from precaudit.report.source import source_lines
 
 _SHOWN = 4
-_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold"}
+TONES: dict[Severity, Tone] = {Severity.ERROR: "bad", Severity.WARNING: "warning", Severity.NOTE: "neutral"}
 
 
 def tally(found: list[Finding]) -> str:
@@ -45,35 +41,29 @@ def by_line(found: list[Finding]) -> list[list[Finding]]:
     return list(lines.values())
 
 
-def title(group: list[Finding]) -> tuple[str, str]:
-    """What the findings of one line are, and where."""
-    finding, *others = group
-    times = f", {finding.count:,} times" if finding.count > 1 else ""
-    elsewhere = f", and in {text.count(len(others), 'other module')}" if others else ""
-    what = f"{finding.severity}: {text.safe(finding.kind)}"
-    return what, f" at {text.place(finding.site)}{times}{elsewhere}"
-
-
-def body(finding: Finding) -> list[str | Quote]:
-    """The source, the problem and the fix."""
-    fix = f"Fix: {text.safe(finding.remedy)}"
+def fix(finding: Finding) -> str:
     if finding.has_reproducer:
-        fix += f" {offer('finding')}"
-    return [*source_lines(finding.site), text.safe(finding.problem), fix]
+        return f"Fix: {finding.remedy} {offer('finding')}"
+    return f"Fix: {finding.remedy}"
 
 
 def offer(owner: str) -> str:
     return f'For a script that repeats it: {owner}.write_reproducer("repro.py"), or --reproducer repro.py.'
 
 
-def render_findings(found: list[Finding]) -> Iterator[RenderableType]:
-    """The errors and warnings, each after a blank line."""
-    lines = by_line([finding for finding in found if finding.severity is not Severity.NOTE])
-    for group in lines[:_SHOWN]:
-        what, where = title(group)
-        yield Text.assemble("\n", (what, _STYLES[group[0].severity]), where)
-        for said in body(group[0]):
-            shown = Text(said) if isinstance(said, str) else render_quote(said)
-            yield Padding(shown, (0, 0, 0, 2), expand=False)
+def callouts(serious: list[Finding]) -> Iterator[Part]:
+    """The first few lines that have errors or warnings, each with its source, its problem and its fix."""
+    lines = by_line(serious)
+    for finding, *others in lines[:_SHOWN]:
+        times = f", {finding.count:,} times" if finding.count > 1 else ""
+        elsewhere = f", and in {text.count(len(others), 'other module')}" if others else ""
+        yield Break()
+        yield Callout(
+            f"{finding.severity}: {finding.kind}",
+            [*source_lines(finding.site), finding.problem, fix(finding)],
+            TONES[finding.severity],
+            where=f" at {text.place(finding.site)}{times}{elsewhere}",
+        )
     if hidden := sum(map(len, lines[_SHOWN:])):
-        yield Text(f"\nand {hidden:,} more in run.findings")
+        pointer: list[Block] = [Break(), Paragraph(f"and {hidden:,} more in run.findings")]
+        yield detail(Paragraph(f"{hidden:,} more are under Findings."), instead=pointer)

@@ -12,7 +12,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup, escape
 
 from precaudit.report import charts, text
-from precaudit.report.document import Grid, Page
+from precaudit.report.document import Grid, Page, in_full
 
 _NOTEBOOK_ROWS = 2000
 """A notebook stores every output in its own file, so its tables are cut short."""
@@ -37,6 +37,7 @@ def _template() -> Template:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "kind": lambda block: type(block).__name__,
+        "in_full": in_full,
         "svg": lambda chart: Markup(charts.svg(chart)),
         "legend": charts.legend,
         "packed": _packed,

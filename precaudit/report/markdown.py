@@ -8,6 +8,7 @@ from precaudit.report import text
 from precaudit.report.document import (
     Bars,
     Block,
+    Break,
     Callout,
     Cell,
     Code,
@@ -15,11 +16,13 @@ from precaudit.report.document import (
     Grid,
     Heading,
     Histogram,
+    Line,
     LogPlot,
     Page,
     Paragraph,
-    Quote,
+    Row,
     Table,
+    in_full,
 )
 
 _ROWS_SHOWN = 20
@@ -33,9 +36,9 @@ _NUMBERED = re.compile(r"^(\d+)([.)])(?= )")
 
 
 def as_markdown(page: Page) -> str:
-    opening = [f"# {_plain(page.title)}", f"**{_plain(page.verdict)}**"]
-    opening += [_plain(page.next_step), _plain(page.label)]
-    return "\n\n".join(filter(None, (*opening, *map(_block, page.blocks)))) + "\n"
+    opening = [f"# {_plain(page.title)}", f"**{_plain(page.verdict)}**", _plain(page.next_step)]
+    blocks: Iterable[Block] = in_full(page.blocks)
+    return "\n\n".join(filter(None, (*opening, *map(_block, blocks)))) + "\n"
 
 
 def _plain(said: str) -> str:
@@ -47,16 +50,18 @@ def _block(block: Block) -> str:
         case Heading():
             return f"## {_plain(block.text)}"
         case Paragraph():
-            return _plain(block.text)
+            return _said(block)
         case Code():
             return _fenced(block.text.split("\n"), "python")
         case Callout():
-            inside = "\n\n".join((f"**{_plain(block.title)}**", *map(_said, block.lines)))
+            lines: Iterable[Line] = in_full(block.lines)
+            inside = "\n\n".join((f"**{_plain(block.title + block.where)}**", *map(_said, lines)))
             return "\n".join(f"> {line}".rstrip() for line in inside.split("\n"))
         case Facts():
-            return "\n".join(_fact(name, said) for name, said in block.rows)
+            return "\n".join(_fact(name, said) for name, said in in_full(block.rows))
         case Table():
-            return _table(block.headers, block.rows, block.numeric)
+            headers = [header.replace("\n", " ") for header in block.headers]
+            return _table(headers, in_full(block.rows), block.numeric)
         case Grid():
             return _grid(block)
         case Histogram():
@@ -65,7 +70,7 @@ def _block(block: Block) -> str:
         case Bars():
             rows = ([bar.label, bar.figure, *(f"{x:.0%}" for x in bar.shares)] for bar in block.bars)
             return _figure(block, ["", "size", *block.parts], rows)
-        case LogPlot():
+        case Break() | LogPlot():
             return ""
 
 
@@ -76,9 +81,11 @@ def _fenced(lines: Sequence[str], language: str) -> str:
     return "\n".join((fence + language, *map(text.safe, lines), fence))
 
 
-def _said(said: str | Quote) -> str:
+def _said(said: Line) -> str:
     if isinstance(said, str):
         return _plain(said)
+    if isinstance(said, Paragraph):
+        return _plain(f"{said.text}; {said.aside}" if said.aside else said.text)
     width = len(str(said.first + len(said.lines) - 1))
     numbered = []
     for number, line in enumerate(said.lines, said.first):
@@ -87,18 +94,18 @@ def _said(said: str | Quote) -> str:
     return _fenced(numbered, "text")
 
 
-def _fact(name: str, said: str | Quote) -> str:
+def _fact(name: str, said: Line) -> str:
     return f"- **{_plain(name)}:** {_said(said)}" if name else textwrap.indent(_said(said), "  ")
 
 
-def _figure(chart: Histogram | Bars, headers: list[str], rows: Iterable[Sequence[str]]) -> str:
+def _figure(chart: Histogram | Bars, headers: list[str], rows: Iterable[Row]) -> str:
     table = _table(headers, rows, [i > 0 for i in range(len(headers))])
     return f"## {_plain(chart.title)}\n\n{table}\n\n{_plain(chart.caption)}".strip()
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[bool]) -> str:
+def _table(headers: Sequence[str], rows: Iterable[Row], numeric: Sequence[bool]) -> str:
     rule = ["---:" if right else "---" for right in numeric]
-    lines = [map(_plain, headers), rule, *(map(_plain, row) for row in rows)]
+    lines = [map(_plain, headers), rule, *(map(_said, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -1,22 +1,17 @@
 """Quoting the source at a site, if its file is at hand and still reads as it did in the run."""
 
 import os
-import re
 import textwrap
 from collections.abc import Iterator
-
-from rich.table import Column, Table
-from rich.text import Text
 
 from precaudit.records import source
 from precaudit.records.ops import Site
 from precaudit.records.source import SourceLine
 from precaudit.report import text
-from precaudit.report.document import Fact, Quote
+from precaudit.report.document import Fact, Line, Quote
 
 _LONGEST = 200
 """Characters of one line. Generated code can have thousands."""
-_STRING_OR_COMMENT = re.compile(r""" "(\\.|[^"\\])*" | '(\\.|[^'\\])*' | \#.* """, re.VERBOSE)
 
 
 def quote(where: Site | SourceLine) -> Quote | str | None:
@@ -51,24 +46,7 @@ def source_facts(site: Site) -> Iterator[Fact]:
             yield "", quoted
 
 
-def source_lines(site: Site) -> Iterator[str | Quote]:
+def source_lines(site: Site) -> Iterator[Line]:
     """The same, for where there is no column of names."""
     for name, said in source_facts(site):
         yield f"{name} {said}" if name else said
-
-
-def render_quote(quoted: Quote) -> Table:
-    """A terminal has room only for the line itself, and for those that continue a call which it opens."""
-    lines, unclosed = [], 0
-    for line in quoted.lines[quoted.marked - quoted.first :]:
-        lines.append(line)
-        code = _STRING_OR_COMMENT.sub("", line)
-        unclosed += sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
-        if unclosed <= 0:
-            break
-    # In a column of its own, a line that wraps stays clear of the numbers.
-    numbers = Column(justify="right", no_wrap=True, style="dim")
-    table = Table.grid(numbers, Column(overflow="fold"), padding=(0, 1))
-    for number, line in enumerate(_tidy(lines), quoted.marked):
-        table.add_row(f"{number} |", Text(line))
-    return table

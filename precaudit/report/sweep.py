@@ -1,71 +1,71 @@
-"""A sweep or an audit as text."""
+"""The report of a sweep or an audit."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import RenderableType
-from rich.table import Table
-from rich.text import Text
-
 from precaudit.records.sweep import OBSERVED, ModuleError, RowRecord, SweepRecord
+from precaudit.report import sweep_figures
+from precaudit.report.document import (
+    Block,
+    Break,
+    Detail,
+    Heading,
+    Page,
+    Paragraph,
+    Part,
+    Table,
+    Tone,
+    detail,
+)
 from precaudit.report.sweep_wording import headline, legend, next_step
-from precaudit.report.text import count, number, safe, ulps
+from precaudit.report.text import count, number, ulps
 
 _MODULES_SHOWN = 6
 _RING = "ring from rank "
 
 
-def render_modules(sweep: SweepRecord) -> Iterator[RenderableType]:
+def sweep_page(sweep: SweepRecord) -> Page:
+    rows = sweep.rows
+    blocks: list[Part] = [Heading(f"{sweep.title}, against fp64")]
+    if emulated := _emulation(sweep):
+        blocks.append(detail(Paragraph(emulated, "muted")))  # the notes repeat it, but far below the plots
+    for row in rows:
+        if row.failure:
+            blocks.append(Paragraph(f"{row.mode}: {row.failure}"))
+        if row.mode == OBSERVED and row.effective_format:
+            blocks.append(Paragraph(f"observed: {_explained(row)}"))
+    blocks += [Break(), _errors(rows), Paragraph(legend(sweep), "muted")]
+    blocks += [Detail(lambda: sweep_figures.charts(rows)), detail(Heading("Details"))]
+    if with_orders := [row for row in rows if row.order_errors]:
+        blocks += [Break(), _orders(with_orders)]
+    if with_modules := [row for row in rows if row.modules]:
+        blocks += _worst_modules(with_modules)
+    blocks += [Break(), *map(Paragraph, _notes(sweep))]
+    blocks.append(Detail(lambda: sweep_figures.every_module(rows)))
+
+    tone: Tone = "bad" if any(row.failure for row in rows) else "neutral"
+    return Page(f"precaudit: {sweep.title}", headline(sweep), tone, blocks, next_step(sweep))
+
+
+def module_blocks(sweep: SweepRecord) -> Iterator[Block]:
     """Every module of a model."""
     rows = [row for row in sweep.rows if row.modules]
     if not rows:
-        yield Text("There are no modules in this sweep.")
+        yield Paragraph("There are no modules in this sweep.")
         return
     names = list(dict.fromkeys(name for row in rows for name in row.modules))
     yield _module_table(rows, names, "output", "output error")
-    yield Text()
+    yield Break()
     yield _module_table(rows, names, "own", "largest own error of an op")
     if any(row.gradient for row in rows):
-        yield Text()
+        yield Break()
         yield _module_table(rows, names, "gradient", "gradient error")
 
 
-def emulation(sweep: SweepRecord) -> str:
+def _emulation(sweep: SweepRecord) -> str:
     """Empty if every mode ran for real."""
     emulated = dict.fromkeys(row.emulated for row in sweep.rows if row.emulated)
     return f"Emulated on the CPU: {', '.join(emulated)}." if emulated else ""
-
-
-def render_sweep(sweep: SweepRecord) -> Iterator[RenderableType]:
-    yield Text(headline(sweep), style="bold")
-    yield Text(next_step(sweep))
-    yield Text(f"\n{safe(sweep.title)}, against fp64")
-    yield from render_errors(sweep)
-    yield from render_details(sweep)
-
-
-def render_errors(sweep: SweepRecord) -> Iterator[RenderableType]:
-    """What failed, and one line for each mode."""
-    for row in sweep.rows:
-        if row.failure:
-            yield Text(safe(f"{row.mode}: {row.failure}"))
-        if row.mode == OBSERVED and row.effective_format:
-            yield Text(f"observed: {_explained(row)}")
-    yield Text()
-    yield _errors(sweep.rows)
-    yield Text(legend(sweep), style="dim")
-
-
-def render_details(sweep: SweepRecord) -> Iterator[RenderableType]:
-    """Orders of summation, the worst modules, and notes."""
-    rows = sweep.rows
-    if any(row.order_errors for row in rows):
-        yield Text()
-        yield _orders([row for row in rows if row.order_errors])
-    if any(row.modules for row in rows):
-        yield from _worst_modules([row for row in rows if row.modules])
-    yield Text()
-    yield from (Text(safe(note)) for note in _notes(sweep))
 
 
 def _explained(row: RowRecord) -> str:
@@ -76,12 +76,7 @@ def _explained(row: RowRecord) -> str:
 
 def _table(headers: Sequence[str], lines: Iterable[Sequence[str]], names: int = 1) -> Table:
     """The first `names` columns are text, and the rest are numbers."""
-    table = Table(box=None, pad_edge=False, header_style=None)
-    for i, header in enumerate(headers):
-        table.add_column(Text(header), justify="left" if i < names else "right", overflow="fold")
-    for line in lines:
-        table.add_row(*(Text(safe(cell)) for cell in line))
-    return table
+    return Table(headers, list(lines), [column >= names for column in range(len(headers))])
 
 
 def _cells(row: RowRecord) -> dict[str, str]:
@@ -145,7 +140,7 @@ def _module_table(rows: Sequence[RowRecord], names: Iterable[str], kind: str, ti
     return _table([title, *(row.mode for row in rows)], lines)
 
 
-def _worst_modules(rows: Sequence[RowRecord]) -> Iterator[RenderableType]:
+def _worst_modules(rows: Sequence[RowRecord]) -> Iterator[Block]:
     """Ranked by the least accurate mode that finished, since an overflow spoils every later module alike."""
     finished = [row for row in rows if not row.failure] or rows
     leader = max(finished, key=lambda row: row.error.rel if row.error else 0)
@@ -160,7 +155,7 @@ def _worst_modules(rows: Sequence[RowRecord]) -> Iterator[RenderableType]:
             hidden = (
                 f", the worst {len(worst)} of {len(figures)} modules" if len(worst) < len(figures) else ""
             )
-            yield Text()
+            yield Break()
             yield _module_table(rows, (name for name in figures if name in worst), kind, title + hidden)
 
 
@@ -173,7 +168,7 @@ def _notes(sweep: SweepRecord) -> Iterator[str]:
         yield f"{', '.join(modes)}: {note}."
     if sweep.mpmath_elements:
         yield f"Summed with mpmath, since fp64 would cancel: {count(sweep.mpmath_elements, 'element')}."
-    if emulated := emulation(sweep):
+    if emulated := _emulation(sweep):
         yield emulated
     if any(row.modules for row in sweep.rows):
         yield "print(sweep.by_module()) shows every module, and print(sweep[mode].trace) the ops of one mode."

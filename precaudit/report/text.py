@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
 
-from precaudit.records.ops import Site
+from precaudit.records.ops import ULP_BINS, Site
 from precaudit.records.source import SourceLine
 
+ULP_LABELS = (*(f"≤ {edge:g}" for edge in ULP_BINS), f"> {ULP_BINS[-1]:g}")
+"""The bins of a histogram of ULPs."""
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+[\\/]\d+\.py$")
 """Jupyter names each cell by a hash of its text, which tells a reader nothing."""
@@ -41,6 +43,11 @@ def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
 
 
+def emulated(what: str | None) -> str:
+    """A sentence to append, if anything was emulated."""
+    return f" Emulated on the CPU, not run on a GPU: {what}." if what else ""
+
+
 def op_name(op: str) -> str:
     """Shorter, for a narrow column."""
     return safe(op.removeprefix("aten.").removeprefix("_scaled_dot_product_").replace("_for_cpu", ""))
@@ -62,6 +69,11 @@ def place(site: Site) -> str:
     module = f" in {site.module}" if site.module else ""
     when = f"{site.phase}, step {site.step}" if site.step else site.phase
     return safe(f"{site.op}{module} ({when})") + (f", {line(site)}" if site.file else "")
+
+
+def brief_place(site: Site) -> str:
+    """`addmm in fc1`, for a mark in a plot."""
+    return op_name(site.op) + (f" in {site.module}" if site.module else "")
 
 
 def as_text(parts: Iterable[RenderableType], width: int = 110) -> str:

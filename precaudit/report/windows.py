@@ -1,15 +1,11 @@
-"""A long run's windows: a table for the terminal, and plots for a page."""
+"""A long run's windows: a table of a few, and plots of all."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
-from rich.table import Column, Table
-from rich.text import Text
+from collections.abc import Iterator, Sequence
 
 from precaudit.diagnose.findings.wording import percent
 from precaudit.records.trace import TraceRecord, Window
 from precaudit.report import text
-from precaudit.report.document import LogPlot, Series
+from precaudit.report.document import Detail, Heading, LogPlot, Paragraph, Part, Row, Series, Table
 
 _ROWS = 6
 
@@ -30,41 +26,32 @@ def _steps(window: Window) -> str:
     )
 
 
-def render_windows(trace: TraceRecord) -> Iterator[RenderableType]:
+def window_blocks(trace: TraceRecord) -> Iterator[Part]:
     windows = trace.windows
     if len(windows) < 2:
         return
     shown = sorted({round(i * (len(windows) - 1) / (_ROWS - 1)) for i in range(_ROWS)})
-    yield Text(f"\nAcross windows ({len(shown)} of {len(windows):,})", style="bold")
-    figures = [
-        Column(name, justify="right", no_wrap=True) for name in ("step", "error", "updates lost", "headroom")
-    ]
-    table = Table(
-        *figures,
-        Column("nearest to overflow", overflow="fold"),
-        box=None,
-        pad_edge=False,
-        header_style="underline",
+    headers = "step", "error", "updates lost", "headroom", "nearest to overflow"
+    yield Heading(f"Across windows ({len(shown)} of {len(windows):,})")
+    yield Table(headers, [_row(windows[i]) for i in shown], (True, True, True, True, False))
+    yield Paragraph(
+        "Headroom is how many times the largest value can double before its format overflows.", "muted"
     )
-    for window in (windows[i] for i in shown):
-        peak = window.peaks[0] if window.peaks else None
-        table.add_row(
-            f"{window.start:,}",
-            "" if window.error is None else text.number(window.error),
-            "" if window.lost_updates is None else percent(window.lost_updates),
-            f"{peak.headroom:.1f} bits" if peak else "",
-            Text(text.place(peak.site) if peak else ""),
-        )
-    yield table
-    yield Text(
-        "Headroom is how many times the largest value can double before its format overflows.", style="dim"
+    yield Detail(lambda: _plots(windows))
+
+
+def _row(window: Window) -> Row:
+    peak = window.peaks[0] if window.peaks else None
+    return (
+        f"{window.start:,}",
+        "" if window.error is None else text.number(window.error),
+        "" if window.lost_updates is None else percent(window.lost_updates),
+        f"{peak.headroom:.1f} bits" if peak else "",
+        text.place(peak.site) if peak else "",
     )
 
 
-def window_plots(trace: TraceRecord) -> Iterator[LogPlot]:
-    windows = trace.windows
-    if len(windows) < 2:
-        return
+def _plots(windows: Sequence[Window]) -> Iterator[LogPlot]:
     names, ticks = list(map(_steps, windows)), [f"{window.start:,}" for window in windows]
     errors = Series("error of the outputs, against fp64", [window.error or None for window in windows])
     lost = Series("share of the updates that rounding swallowed", [w.lost_updates or None for w in windows])

@@ -15,9 +15,9 @@ from torch import nn
 import precaudit
 from precaudit.diagnose.accuracy import Cause
 from precaudit.report import charts
-from precaudit.report.document import LogPlot, Series
-from precaudit.report.pages.comparison import comparison_page
-from precaudit.report.pages.trace import trace_page
+from precaudit.report.comparison import comparison_page
+from precaudit.report.document import LogPlot, Series, in_full
+from precaudit.report.trace import trace_page
 
 NAMES = [
     "<script>",
@@ -70,7 +70,7 @@ def written(result, path):
 
 
 def charts_of(page):
-    return {block.title: block for block in page.blocks if hasattr(block, "caption")}
+    return {block.title: block for block in in_full(page.blocks) if hasattr(block, "caption")}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -160,7 +160,7 @@ def test_what_was_not_checked_is_at_the_top():
         return x + 1
 
     page = trace_page(traced_call(through_numpy).record)
-    assert page.tone == "warning" and page.blocks[0].title.startswith("Not checked")
+    assert page.tone == "warning" and next(in_full(page.blocks)).title.startswith("Not checked")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ from rich.text import Text
 from precaudit.api.compare import Comparison
 from precaudit.experiments.questions.examples import TELLING, Cases
 from precaudit.records.comparison import EQUIVALENT
-from precaudit.report import text
-from precaudit.report.comparison import headline_style
+from precaudit.report import comparison_wording, screen, text
 
 OPENING = "Rounding or a bug? Each answer compares a plain run (a) with another (b), live."
 CLOSING = "Next: `precaudit demo 3` gives one answer in full, and `--all` gives every one."
@@ -20,16 +19,16 @@ def render_answers(ask: Callable[[str], Cases], device: str) -> Iterator[Rendera
     cases = list(ask(device))
     for case, comparison, central in cases:
         verdict, _, reason = comparison.summary.partition(": ")
-        answer = Text()
+        answer, style = Text(), screen.bold(comparison_wording.tone(comparison))
         if len(cases) > 1:
             answer.append(f"[{case}] ", "cyan")
         if not central:
-            answer.append(f"{verdict}.", headline_style(comparison))
+            answer.append(f"{verdict}.", style)
         elif comparison.verdict in EQUIVALENT:
-            answer.append(f"{verdict}.", headline_style(comparison))
+            answer.append(f"{verdict}.", style)
             answer.append(f" {_evidence(comparison, TELLING.get(ask, ())) or reason}")
         else:
-            answer.append(f"{verdict}:", headline_style(comparison))
+            answer.append(f"{verdict}:", style)
             answer.append(f" {reason}{_origin(comparison)}")
         yield Padding(answer, (0, 0, 0, 3), expand=False)
 

@@ -1,90 +1,41 @@
-"""The page of one run."""
+"""The charts of one run, and its tables of every finding and op."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.accuracy import Cause
-from precaudit.diagnose.findings import findings
-from precaudit.records.findings import Finding, Severity
+from precaudit.records.findings import Finding
 from precaudit.records.ops import OpRecord, Phase
 from precaudit.records.trace import TraceRecord
-from precaudit.report import text, trace_wording
+from precaudit.report import text
 from precaudit.report.document import (
     Bar,
     Bars,
     Block,
-    Callout,
     Cell,
-    Facts,
+    Chart,
     Grid,
     Heading,
     Histogram,
     LogPlot,
-    Page,
-    Paragraph,
     Series,
     Table,
-    Tone,
 )
-from precaudit.report.findings import body, by_line, title
-from precaudit.report.pages.common import ULP_LABELS, brief_place
-from precaudit.report.rounded import rounded_blocks
-from precaudit.report.trace_wording import verdict
-from precaudit.report.windows import outside_windows, window_plots
+from precaudit.report.findings import by_line
 
-_TONES: dict[Severity, Tone] = {Severity.ERROR: "bad", Severity.WARNING: "warning", Severity.NOTE: "neutral"}
-_CALLOUTS = 4
 _MARKS = 3
 _MODULES_SHOWN = 15
 _NO_MODULE = "(no submodule)"
 
 
-def trace_page(trace: TraceRecord, ranks: Sequence[TraceRecord] = ()) -> Page:
-    """`ranks` are all traces of its job, each of which gets a line."""
-    found = findings(trace)
-    serious = [finding for finding in found if finding.severity is not Severity.NOTE]
-    incomplete = trace.unaudited or trace.error or not trace.ops
-    tone: Tone = _TONES[serious[0].severity] if serious else "warning" if incomplete else "good"
-    blocks = [*_callouts(serious), *_limits(trace)]
-    if len(ranks) > 1:
-        rows = [(str(other.rank), verdict(other)) for other in ranks]
-        blocks.append(Table(("rank", "verdict"), rows, (True, False)))
+def charts(trace: TraceRecord, serious: list[Finding]) -> Iterator[Chart]:
     ranked = [op for op in trace.ops if not accuracy.is_noise(op)]
-    blocks += [
-        *window_plots(trace),
-        *_depth(trace, serious),
-        *_steps(trace),
-        *_histograms(ranked),
-        *_causes(ranked),
-    ]
-    blocks += [*rounded_blocks(trace.rounded), *_tables(trace, found)]
-    blocks += [Heading("What was measured"), *map(Paragraph, trace_wording.coverage(trace))]
-    if not incomplete and not trace.own_only:
-        blocks.append(Paragraph(f"Not checked: {outside_windows(trace) or 'nothing'}."))
-    blocks.append(Facts(list(trace.environment.items())))
-    rank = f", rank {trace.rank} of {trace.world_size}" if trace.world_size > 1 else ""
-    results, next_step = trace_wording.results(trace) or "", trace_wording.next_step(trace)
-    return Page(f"precaudit: one run{rank}", verdict(trace), tone, blocks, results, next_step)
-
-
-def _callouts(serious: list[Finding]) -> Iterator[Block]:
-    lines = by_line(serious)
-    for group in lines[:_CALLOUTS]:
-        yield Callout("".join(title(group)), body(group[0]), _TONES[group[0].severity])
-    if hidden := sum(map(len, lines[_CALLOUTS:])):
-        yield Paragraph(f"{hidden:,} more are under Findings.")
-
-
-def _limits(trace: TraceRecord) -> Iterator[Block]:
-    if trace.error:
-        yield Callout("The run ended early", (trace.error,), "warning")
-    if gaps := trace.unaudited:
-        lines = [f"{text.place(gap.site)}: {gap.reason}." for gap in gaps[:_CALLOUTS]]
-        if len(gaps) > _CALLOUTS:
-            lines.append(f"{len(gaps) - _CALLOUTS:,} more are under Not checked.")
-        yield Callout(f"Not checked ({text.count(len(gaps), 'place')})", lines, "warning")
+    yield from _depth(trace, serious)
+    yield from _steps(trace)
+    yield from _histograms(ranked)
+    yield from _causes(ranked)
 
 
 def _depth(trace: TraceRecord, serious: list[Finding]) -> Iterator[LogPlot]:
@@ -113,7 +64,7 @@ def _depth(trace: TraceRecord, serious: list[Finding]) -> Iterator[LogPlot]:
             series=series,
             bands=[op.site.phase.value for op in ops],
             marks=[
-                (i, f"{marked[op.node].kind}: {brief_place(op.site)}")
+                (i, f"{marked[op.node].kind}: {text.brief_place(op.site)}")
                 for i, op in enumerate(ops)
                 if op.node in marked
             ],
@@ -155,7 +106,7 @@ def _histograms(ops: list[OpRecord]) -> Iterator[Histogram]:
             f"The measured elements of {text.count(len(group), 'op result')}. A ULP is the step between "
             "neighbouring numbers of the format, so 0.5 or less is correctly rounded. A count explodes "
             "wherever the true value is near zero.",
-            ULP_LABELS,
+            text.ULP_LABELS,
             {
                 name: [sum(column) for column in zip(*rows, strict=True)]
                 for name, rows in bins.items()
@@ -215,20 +166,15 @@ def _op_row(index: int, op: OpRecord, noise: bool) -> tuple[Cell, ...]:
     )
 
 
-def _tables(trace: TraceRecord, found: list[Finding]) -> Iterator[Block]:
+def tables(trace: TraceRecord, found: list[Finding]) -> Iterator[Block]:
     if found:
         yield Heading("Findings")
         rows = [(f.severity.value, f.kind, text.place(f.site), f"{f.count:,}", f.message) for f in found]
         yield Table(("severity", "kind", "where", "times", "what"), rows, (False, False, False, True, False))
-    if len(trace.unaudited) > _CALLOUTS:
-        yield Heading("Not checked")
-        gaps = [(text.place(gap.site), f"{gap.count:,}", gap.reason) for gap in trace.unaudited]
-        yield Table(("where", "times", "why"), gaps, (False, True, False))
     if trace.ops:
         listed = [(i, op, accuracy.is_noise(op)) for i, op in enumerate(trace.ops)]
         listed.sort(key=lambda item: (item[2], -item[1].own.rel))
         yield Heading("Ops")
-        yield Paragraph(trace_wording.LEGEND, muted=True)
         yield Grid(
             "op result",
             {

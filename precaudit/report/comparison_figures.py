@@ -1,4 +1,4 @@
-"""The page of a comparison."""
+"""The charts of a comparison, and its table of every result."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,76 +9,23 @@ from precaudit.records.ops import Phase, Site
 from precaudit.records.values import RESULTS, Kind
 from precaudit.report import comparison_wording as wording
 from precaudit.report import text
-from precaudit.report.document import (
-    Block,
-    Callout,
-    Facts,
-    Grid,
-    Heading,
-    LogPlot,
-    Page,
-    Paragraph,
-    Series,
-    Table,
-)
-from precaudit.report.findings import body
-from precaudit.report.pages.common import brief_place
-from precaudit.report.rounded import rounded_blocks
+from precaudit.report.document import Block, Grid, Heading, LogPlot, Series
 
 _REAL, _SHADOWS = "real gap", "shadows' gap"
 
 
-def comparison_page(comparison: ComparisonRecord, names: Sequence[str] = ()) -> Page:
-    """`names` say what runs a and b are, such as their files."""
-    answer: list[Block] = [Facts(list(wording.facts(comparison)))]
-    found = list(_findings(comparison))
-    blocks = found + answer if comparison.harmful else answer + found
-    blocks += [Callout("Warning", (warning,), "warning") for warning in comparison.warnings]
-    if comparison.values:
-        blocks.append(Paragraph(wording.legend(comparison), muted=True))
-        along = _along(comparison)
-        if len(along.labels) > 1:  # a single result has no course to draw
-            blocks.append(along)
-        blocks += _over_steps(comparison)
-    blocks += [*_evidence(comparison), *rounded_blocks(comparison.rounded)]
-    blocks += [Heading("Not compared"), *map(Paragraph, comparison.skipped or ("Nothing.",))]
-    if comparison.values:
-        blocks += [Heading("Every result"), _grid(comparison.values)]
-    runs = f"{names[0]} (a) against {names[1]} (b)" if names else "two runs"
-    headline, tone = wording.headline(comparison), wording.tone(comparison)
-    return Page(f"precaudit: {runs}", headline, tone, blocks, wording.label(comparison))
+def charts(comparison: ComparisonRecord) -> Iterator[LogPlot]:
+    along = _along(comparison)
+    if len(along.labels) > 1:  # a single result has no course to draw
+        yield along
+    yield from _over_steps(comparison)
 
 
-def _findings(comparison: ComparisonRecord) -> Iterator[Block]:
-    for title, finding in wording.findings(comparison):
-        *problem, fix = body(finding)
-        yield Callout(title, problem if finding.remedy == comparison.remedy else [*problem, fix], "warning")
-
-
-def _agreement(gap: ValueGap | wording.Row) -> str:
-    return "none" if gap.shadow_gap is None else "agree" if gap.agrees else "differ"
-
-
-def _evidence(comparison: ComparisonRecord) -> Iterator[Block]:
-    rows, sentences = wording.rows(comparison), wording.evidence(comparison)
-    if rows or sentences:
-        yield Heading("Evidence")
-    if rows:
-        yield Table(
-            ("result", "step", _REAL, _SHADOWS, "shadows"),
-            [
-                (
-                    row.label,
-                    str(row.step),
-                    text.number(row.real_gap),
-                    text.number(row.shadow_gap),
-                    _agreement(row),
-                )
-                for row in rows
-            ],
-            (False, True, True, True, False),
-        )
-    yield from map(Paragraph, sentences)
+def agreement(gap: ValueGap | wording.Row) -> str:
+    """Of the shadows."""
+    if gap.shadow_gap is None:
+        return "none"
+    return "agree" if gap.agrees else "differ"
 
 
 def _position(site: Site, boundaries: Sequence[BoundaryGap], values: Sequence[ValueGap]) -> int:
@@ -119,7 +66,7 @@ def _along(comparison: ComparisonRecord) -> LogPlot:
     values = sorted((v for v in comparison.values if v.step == step), key=lambda v: RESULTS.index(v.kind))
     errors = [max(v.error_a or 0, v.error_b or 0) or None for v in values]
     marks = [
-        (_position(site, boundaries, values), f"{name}: {brief_place(site)}")
+        (_position(site, boundaries, values), f"{name}: {text.brief_place(site)}")
         for name, site in (("origin", comparison.origin), ("amplifier", comparison.amplifier))
         if site and (name == "origin" or site.step == step)
     ]
@@ -167,9 +114,12 @@ def _over_steps(comparison: ComparisonRecord) -> Iterator[LogPlot]:
     )
 
 
-def _grid(values: Sequence[ValueGap]) -> Grid:
-    ordered = sorted(values, key=lambda v: (v.agrees, v.step, -(v.shadow_gap or 0)))
-    return Grid(
+def every_result(comparison: ComparisonRecord) -> Iterator[Block]:
+    if not comparison.values:
+        return
+    ordered = sorted(comparison.values, key=lambda v: (v.agrees, v.step, -(v.shadow_gap or 0)))
+    yield Heading("Every result")
+    yield Grid(
         "result",
         {
             "step": "integer",
@@ -185,7 +135,7 @@ def _grid(values: Sequence[ValueGap]) -> Grid:
         [
             (
                 *(v.step, v.kind + (f" ({v.combined})" if v.combined else ""), v.name),
-                *(v.real_gap, v.shadow_gap, v.tolerance, v.error_a, v.error_b, _agreement(v)),
+                *(v.real_gap, v.shadow_gap, v.tolerance, v.error_a, v.error_b, agreement(v)),
             )
             for v in ordered
         ],

@@ -1,63 +1,46 @@
-"""The page of a sweep or an audit."""
+"""The charts of a sweep or an audit, and its table of every module."""
 
 import math
 from collections.abc import Iterator, Sequence
 
-from precaudit.records.sweep import RowRecord, SweepRecord
+from precaudit.records.sweep import RowRecord
 from precaudit.report import text
-from precaudit.report.document import (
-    Bar,
-    Bars,
-    Block,
-    Cell,
-    Grid,
-    Heading,
-    Histogram,
-    LogPlot,
-    Page,
-    Series,
-    Tone,
-)
-from precaudit.report.pages.common import ULP_LABELS, from_terminal
-from precaudit.report.sweep import emulation, render_details, render_errors
-from precaudit.report.sweep_wording import headline, next_step
+from precaudit.report.document import Bar, Bars, Block, Cell, Chart, Grid, Heading, Histogram, LogPlot, Series
 
 
-def sweep_page(sweep: SweepRecord) -> Page:
-    rows = sweep.rows
-    blocks: list[Block] = [*from_terminal(render_errors(sweep))]
-    blocks += _depth(
+def charts(rows: Sequence[RowRecord]) -> Iterator[Chart]:
+    yield from _depth(
         rows, "output", "Error along the model", "what each module returned, inherited error included"
     )
-    blocks += _depth(rows, "gradient", "Error of the gradients", "each module's own parameters' gradients")
+    yield from _depth(rows, "gradient", "Error of the gradients", "each module's own parameters' gradients")
     if counts := {row.mode: row.error.histogram for row in rows if row.error}:
         caption = "The output's elements, in ULPs of its dtype. 0.5 or less is correctly rounded."
-        blocks.append(Histogram("Error in ULPs", caption, ULP_LABELS, dict(counts)))
-    blocks += [*_causes(rows), Heading("Details"), *from_terminal(render_details(sweep))]
+        yield Histogram("Error in ULPs", caption, text.ULP_LABELS, dict(counts))
+    yield from _causes(rows)
+
+
+def every_module(rows: Sequence[RowRecord]) -> Iterator[Block]:
     modules: list[tuple[Cell, ...]] = [
         (name or "(model)", row.mode, found.effective_format, found.output, found.own, found.gradient)
         for row in rows
         for name, found in row.modules.items()
     ]
-    if modules:
-        modules.sort(key=lambda line: -float(line[3] or 0))
-        grid = Grid(
-            "row",
-            {
-                "module": "text",
-                "mode": "text",
-                "ran in": "text",
-                "output error": "error",
-                "largest own error": "error",
-                "gradient error": "error",
-            },
-            modules,
-            "the largest output error first",
-        )
-        blocks += [Heading("Modules"), grid]
-    tone: Tone = "bad" if any(row.failure for row in rows) else "neutral"
-    return Page(
-        f"precaudit: {sweep.title}", headline(sweep), tone, blocks, emulation(sweep), next_step(sweep)
+    if not modules:
+        return
+    modules.sort(key=lambda line: -float(line[3] or 0))
+    yield Heading("Modules")
+    yield Grid(
+        "row",
+        {
+            "module": "text",
+            "mode": "text",
+            "ran in": "text",
+            "output error": "error",
+            "largest own error": "error",
+            "gradient error": "error",
+        },
+        modules,
+        "the largest output error first",
     )
 
 
