@@ -143,7 +143,7 @@ class _Job:
         self, tracing: Tracing, model: Model, module: nn.Module | None, dtype: torch.dtype | None
     ) -> Trace:
         with ExitStack() as undo:
-            undo.enter_context(left_alone(nn.Module() if module is None else module))
+            undo.enter_context(left_alone(nn.Module() if module is None else module, model, self.loss_fn))
             undo.enter_context(called_modules_left_alone(module))
             undo.enter_context(torch.enable_grad() if self.loss_fn else nullcontext())
             optimizer = self.optimizer(module.parameters()) if self.optimizer and module is not None else None

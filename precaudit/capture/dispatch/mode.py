@@ -30,7 +30,6 @@ from precaudit.emulate.emulator import is_emulated
 from precaudit.records.graph import Role
 from precaudit.records.ops import DRAWN_FROM, IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
-from precaudit.rules.random import DRAWS_INSIDE
 
 _NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
@@ -187,7 +186,6 @@ class Tracer(_torch.QuickMode):
             if drawing and audit.reads_floats and audits[0][1] is None:
                 with suppress(RuntimeError):  # the real op then says what is wrong with its weights
                     return audit.draw_from_shadows()
-        generators = _generators(tensors) if info.foreign else None
 
         returned = self._run_with_room(info, args, kwargs, audits)
 
@@ -195,7 +193,6 @@ class Tracer(_torch.QuickMode):
             return self._unshadowed(info, call, site, tensors, returned)
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
             self.devices.order()  # another thread may have had a turn
-            random = DRAWS_INSIDE if generators is not None and generators != _generators(tensors) else None
             for i, (audit, failure) in enumerate(audits):
                 own = returned[i : i + 1] if rule.split and returned is not None else returned
                 if drawing:
@@ -204,7 +201,7 @@ class Tracer(_torch.QuickMode):
                         DRAWN_FROM if continuous and any(map(is_inexact, tensors_in(own))) else None
                     )
                 else:
-                    failure = failure or random or _failure(audit.finish, own)
+                    failure = failure or _failure(audit.finish, own)
                 if (drawing or failure) and (lost := _failure(audit.resync, own, failure)):
                     builder.unaudited(site, lost)
             if self.devices.used:
@@ -389,9 +386,3 @@ def _failure(work: Callable[..., None], *args: Any) -> str | None:
     except Exception as error:
         return why_unchecked(error)
     return None
-
-
-def _generators(tensors: list[Tensor]) -> list[bytes]:
-    devices = {t.device for t in tensors if t.is_cuda}
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state(device) for device in devices)]
-    return [state.numpy().tobytes() for state in states]

@@ -34,8 +34,6 @@ class OpInfo(NamedTuple):
     rule: Rule
     kernel: str
     """The dispatch key of the kernel to call for `OPEN`, or for an op that is a composite on the CPU only."""
-    foreign: bool
-    """From another library and without a rule, so it may draw random numbers without saying so."""
     autocasts: bool
     """It dispatches further ops, which autocast would have seen."""
     selects: bool
@@ -61,13 +59,12 @@ _FOR_ANY_DEVICE = _EXPLICIT, "CompositeExplicitAutogradNonFunctional", _COMPOSIT
 def info_for(func: _torch.OpOverload) -> OpInfo:
     op = signature(func)
     way, kernel = _way(op)
-    foreign = op.namespace != "aten" and registered(op) is None
     custom = op.namespace != "aten" and not any(
         _torch.has_kernel(func, f"Autocast{d}") for d in ("CPU", "CUDA")
     )
     selects = op.namespace == "aten" and op.base in _SELECTING
     seeded = way is Way.DRAW or is_random(op)
-    return OpInfo(way, op, rule_for(op), kernel, foreign, op.name in _FUSED or custom, selects, seeded)
+    return OpInfo(way, op, rule_for(op), kernel, op.name in _FUSED or custom, selects, seeded)
 
 
 def _way(op: Signature) -> tuple[Way, str]:
