@@ -873,3 +873,60 @@ def normalising(sharded):
 
 
 add("each shard is normalised alone", normalising, [False], [True], BUG)
+
+# ---- inference, with nothing watched
+
+
+def inferred(*batches, dtype=None):
+    """A batch may be a function, which is then called inside the trace."""
+    model = net()
+    with precaudit.trace(model, quiet=True) as run, torch.no_grad(), autocast(dtype):
+        for batch in batches:
+            model(batch() if callable(batch) else batch)
+    return run
+
+
+def drawing(seed):
+    return lambda: torch.randn(8, 24, generator=torch.Generator().manual_seed(seed))
+
+
+ROWS, OTHER_ROWS = data()[0], data(seed=4)[0]
+add("inference on scaled inputs", inferred, [ROWS], [ROWS / 255], INPUTS)
+add("inference on one other row", inferred, [ROWS], [torch.cat([ROWS[:-1], OTHER_ROWS[:1]])], INPUTS)
+add("inference on another second batch", inferred, [ROWS, ROWS * 2], [ROWS, OTHER_ROWS], INPUTS)
+add("inference on fewer other rows", inferred, [ROWS], [OTHER_ROWS[:5].clone()], INPUTS)
+add("inference on other noise", inferred, [drawing(0)], [drawing(1)], ("different_randomness",))
+add("inference on some of the rows", inferred, [ROWS], [ROWS[:5]], ORDER, settled=False)
+add(
+    "inference on rounded rows in parts",
+    inferred,
+    [ROWS],
+    ROWS.half().float().chunk(2),
+    PRECISION,
+    settled=False,
+)
+add(
+    "inference on rows that Python has centred",
+    lambda dtype: inferred(lambda: ROWS - ROWS.to(dtype).mean().item() * 2),
+    [FP32],
+    [BF16],
+    PRECISION,
+)
+
+# ---- one more cast, where both runs use bf16
+
+
+def embedded(time_dtype, result_dtype, parts=1):
+    times = uniform(24) * 1000
+
+    def embed(x):
+        hidden = x.to(BF16).tanh().float() * times.to(time_dtype).float().cos()
+        return hidden.to(result_dtype).float()
+
+    return traced_call(lambda: torch.cat([embed(x) for x in ROWS.chunk(parts)]))
+
+
+add("a timestep in bf16", embedded, [FP32, FP32], [BF16, FP32], PRECISION)
+add("a timestep in bf16, as run a and in parts", embedded, [BF16, FP32, 2], [FP32, FP32], PRECISION)
+add("a result in bf16", embedded, [FP32, FP32], [FP32, BF16], PRECISION)
+add("the same casts, in parts", embedded, [BF16, BF16], [BF16, BF16, 4], ORDER)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from precaudit.diagnose.compare import inputs, taint
-from precaudit.diagnose.compare.clues import coverage, draws
+from precaudit.diagnose.compare.clues import coverage, draws, unmatched
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt, rerun_for
 from precaudit.diagnose.compare.clues.endings import other_endings
 from precaudit.diagnose.compare.clues.hidden import starts_in_attention
@@ -20,7 +20,7 @@ from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.results import StepResults, compare_step
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.match.start import match_start
+from precaudit.diagnose.compare.match.start import Start, match_start
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.compare.rounding import Rounding
 from precaudit.records.comparison import Basis, Rerun
@@ -60,6 +60,22 @@ class Case:
             if not forward and _alike_after_padding(fork):
                 # Nothing but the padded positions differs, so they do reach a result.
                 self.fork = Divergence(a, b, start, self.steps, failing, masked=False)
+        else:
+            self._part_at_other_inputs(start)
+
+    def _part_at_other_inputs(self, start: Start) -> None:
+        """Outputs that could not be compared become results, if other inputs or draws are the reason."""
+        a, b = self.a, self.b
+        step = next((step for step in self.steps if coverage.uncompared(a, b, [step], strictly=False)), None)
+        if step is None or not (outputs := unmatched.differing_outputs(step)):
+            return
+        steps = list(self.steps)
+        steps[step.step] = replace(step, results=[*outputs, *step.results])
+        fork = Divergence(a, b, start, steps, step.step)
+        other_inputs = any(mismatch.relation is Relation.DIFFERENT for mismatch in self._mismatches(fork))
+        if other_inputs or draws.compare(fork)[0] is Match.DIFFERENT:
+            self.steps, self.fork = steps, fork
+            self.results = [result for step in steps for result in step.results]
 
     @cached_property
     def rounding(self) -> Rounding:

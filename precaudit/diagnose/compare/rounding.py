@@ -8,7 +8,7 @@ from functools import cached_property
 
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.compare import fusion
-from precaudit.diagnose.compare.clues import rounded
+from precaudit.diagnose.compare.clues import casts, rounded
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.marks import MarkIndex, measured_norm
 from precaudit.diagnose.compare.match import boundaries
@@ -57,7 +57,23 @@ class Rounding:
         stored = rounded.narrower(self.a, self.b)
         quantised = any(each.is_quantised for run in (self.a, self.b) for each in rounded.of_run(run))
         skipped = fusion.skipped_roundings(self.a, self.b, self.cones)
-        return (stored if quantised else None) or self._narrower_op() or stored or skipped
+        return (
+            (stored if quantised else None) or self._narrower_op() or stored or skipped or self._extra_cast()
+        )
+
+    def _extra_cast(self) -> Outcome | None:
+        """Both runs use a format, but only one rounds this value to it."""
+        cast = casts.extra_cast(self.a, self.b, self.cones, self.differing)
+        if cast is None:
+            return None
+        label, narrow, wide = cast.run.label, cast.format.name, cast.other.name
+        return Outcome(
+            f"the mathematics is the same, and run {label} rounds a value to {narrow} that the other keeps "
+            f"in {wide}",
+            Origin.at(cast.run, cast.ref),
+            f"only {label} casts it to {narrow}",
+            f"If the gap matters, keep this value in {wide}.",
+        )
 
     def _narrower_op(self) -> Outcome | None:
         """The first op at a place where the other run's narrowest format is wider."""

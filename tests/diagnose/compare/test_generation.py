@@ -83,10 +83,13 @@ def test_a_fault_late_in_a_long_generation_in_run_a(tmp_path):
     assert "position 22" in diff.summary
 
 
-@pytest.mark.parametrize(
-    "other", [{"seed": 1, "do_sample": True}, {"repetition_penalty": 50.0, "seed": 1, "do_sample": True}]
-)
-def test_other_tokens_from_equal_logits_are_not_identical(other):
+def test_another_seed_draws_other_tokens_from_equal_logits():
+    diff = compare(generated(use_cache=False, do_sample=True), generated(1, use_cache=True, do_sample=True))
+    assert (diff.verdict, diff.origin.op) == ("different_randomness", "aten.multinomial")
+
+
+def test_other_tokens_from_equal_logits_are_not_identical():
+    other = {"repetition_penalty": 50.0, "seed": 1, "do_sample": True}
     diff = compare(generated(use_cache=False, do_sample=True), generated(use_cache=True, **other))
     assert diff.verdict == "undetermined" and "other inputs" in diff.summary
 

@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from precaudit.diagnose.compare.clues.mismatch import Mismatch, gap_of, touches
+from precaudit.diagnose.compare.clues.mismatch import SAME_DATA, Mismatch, gap_of, touches
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind, Observation
+
+_SAME_STATE = "Save and load optimizer.state_dict() along with the model's."
 
 
 def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
@@ -35,9 +37,8 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
                 for found, gone in zip((*lone, *relevant), (other, seen) * 2, strict=True):
                     found[:] = [s for s in found if s is not gone]
                 if relation is not Relation.SAME:
-                    yield Mismatch(
-                        relation, sides[1], seen, "the data", f"{_described(seen)} is rounded in one run"
-                    )
+                    detail = f"{_described(seen)} is rounded in one run"
+                    yield Mismatch(relation, sides[1], seen, _what(seen), detail)
                 break
     if shuffled or unordered or _shapes(lone[0]) != _shapes(lone[1]):
         for kind in _same_bags(lone) | _same_bags(relevant):
@@ -54,9 +55,9 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
             if same_size or touches(sides[1].suspects, sides[1], theirs):
                 detail = f"{_described(theirs[0])}, first read here, holds other values than the one in a"
                 relation = Relation.DIFFERENT if same_size else None
-                yield Mismatch(
-                    relation, sides[1], theirs[0], "the data", detail, gap=gap_of(ours[0], theirs[0])
-                )
+                remedy = _SAME_STATE if theirs[0].site.phase is Phase.OPTIMIZER else SAME_DATA
+                gap = gap_of(ours[0], theirs[0])
+                yield Mismatch(relation, sides[1], theirs[0], _what(theirs[0]), detail, remedy, gap)
     yield from _left_in_place(fork, everything, known[0])
 
 
@@ -64,7 +65,7 @@ def left_over(fork: Divergence) -> Iterator[Mismatch]:
     """Gradients or optimizer state from before the trace, which only one run goes on adding to."""
     for phase, what, remedy in (
         (Phase.BACKWARD, "gradients", "Call zero_grad() before the backward pass."),
-        (Phase.OPTIMIZER, "optimizer states", "Save and load optimizer.state_dict() along with the model's."),
+        (Phase.OPTIMIZER, "optimizer states", _SAME_STATE),
     ):
         found = [_continued(side, phase) for side in fork.sides]
         if bool(found[0]) != bool(found[1]):
@@ -136,6 +137,11 @@ def _same_bags(sides: list[list[Observation]]) -> set[bool]:
         for seen in found:
             total[_kind(seen)] += seen.value.bag or 0
     return {kind for kind in sums[0].keys() & sums[1].keys() if (sums[0][kind] - sums[1][kind]) % 2**64 == 0}
+
+
+def _what(seen: Observation) -> str:
+    """What an optimizer is the first to read is its own."""
+    return "the starting optimizer states" if seen.site.phase is Phase.OPTIMIZER else "the data"
 
 
 def _described(seen: Observation) -> str:
