@@ -16,6 +16,7 @@ from precaudit.diagnose.findings import findings
 from precaudit.records.comparison import EQUIVALENT, ComparisonRecord, Verdict
 from precaudit.records.findings import Severity
 from precaudit.records.trace import TraceRecord, Window
+from precaudit.records.values import Kind
 from precaudit.records.windows import alone
 
 Traces = Sequence[TraceRecord]
@@ -34,6 +35,48 @@ def is_windowed(trace: TraceRecord) -> bool:
 def compare_windows(
     a: Traces, b: Traces, compare: Callable[[Traces, Traces], ComparisonRecord]
 ) -> ComparisonRecord:
+    """A run that was resumed counts its steps from 0 again, and gets the numbers of the unbroken one."""
+    for label, resumed, unbroken in (("b", b, a), ("a", a, b)):
+        window = _resumed_from(resumed, unbroken)
+        if window is None:
+            continue
+        start = window.start
+        length = min(window.stop - start, _detailed(resumed[0])[0].stop)
+        ours = [alone(trace, Window(start, start + length)) for trace in unbroken]
+        theirs = [alone(trace, Window(0, length)) for trace in resumed]
+        record = _renumbered(compare(ours, theirs) if label == "b" else compare(theirs, ours), start)
+        paired = (
+            f"Run {label} starts with the weights that the other run has at step {start:,}, so its first "
+            "steps were compared with that window. The steps here have the other run's numbers."
+        )
+        skipped = f"the steps outside the {_named([start])}"
+        return replace(record, evidence=(paired, *record.evidence), skipped=(*record.skipped, skipped))
+    return _by_step(a, b, compare)
+
+
+def _resumed_from(resumed: Traces, unbroken: Traces) -> Window | None:
+    """The later window of the `unbroken` run whose weights the `resumed` one starts with."""
+    first, windows = _detailed(resumed[0]).get(0), _detailed(unbroken[0])
+    if first is None or windows.keys() <= {0}:
+        return None
+    beginning = [alone(trace, first) for trace in resumed]
+    for start, window in sorted(windows.items()):
+        if _same_weights([alone(trace, window) for trace in unbroken], beginning):
+            return window if start else None
+    return None
+
+
+def _same_weights(a: Traces, b: Traces) -> bool:
+    """A checkpoint may hold them rounded. Buffers are among what it may have failed to restore."""
+    runs = Run("a", a), Run("b", b)
+    if is_split(*runs):
+        return not _start_apart(a, b)
+    relations, seen = match_start(*runs).relations, runs[0].seen(Kind.START)
+    weights = {relation for name, relation in relations.items() if not seen[name][0].buffer}
+    return bool(weights) and weights <= {Relation.SAME, Relation.ROUNDED}
+
+
+def _by_step(a: Traces, b: Traces, compare: Callable[[Traces, Traces], ComparisonRecord]) -> ComparisonRecord:
     """The first window with more than rounding decides, or else the first whose bits differ."""
     ours, theirs = _detailed(a[0]), _detailed(b[0])
     starts = sorted(ours.keys() & theirs.keys())
@@ -99,7 +142,10 @@ def _nothing_in_common(a: TraceRecord, b: TraceRecord) -> ComparisonRecord:
         verdict=decision.verdict,
         basis=decision.basis,
         summary=f"Undetermined: the runs have no traced step in common; {' and '.join(said)}.",
-        remedy="Trace both runs with the same start, at a step that both reach.",
+        remedy=(
+            "Trace both runs with the same start, at a step that both reach. Against a resumed run, start "
+            "the window at the step of its checkpoint."
+        ),
     )
 
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from common import autocast, data, loss_of, net
+from common import autocast, data, fit, loss_of, net
 from compare_kit import BF16, Apply
 from torch import nn
 
@@ -172,6 +172,42 @@ def test_runs_that_have_drifted_apart_are_told_to_start_from_one_checkpoint():
 def test_rounding_in_the_first_window_explains_the_drift():
     diff = compare(*pair({"every": 6}, dtype=BF16))
     assert diff.verdict == "reduced_precision" and "By step 6 the runs have drifted" in diff.warnings[-1]
+
+
+def against_resumed(checkpoint, restored=True):
+    """The window at step 2 of an unbroken run, and three steps from a checkpoint."""
+
+    def take(model, optimizer, steps):
+        for step in steps:
+            fit(model, data(16, seed=step), optimizer=optimizer)
+
+    models = net(), net()
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    with windows(models[0], start=2, steps=2) as unbroken:
+        take(models[0], optimizers[0], range(5))
+    take(models[1], optimizers[1], range(checkpoint))
+    if not restored:
+        optimizers[1].state.clear()
+    with precaudit.trace(models[1], quiet=True) as resumed:
+        take(models[1], optimizers[1], range(2, 5))
+    return unbroken, resumed
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_resumed_run_is_paired_with_the_window_of_its_checkpoint(order):
+    diff = compare(*against_resumed(2)[::order])
+    assert diff.verdict == "identical" and "at step 2" in diff.evidence[0]
+    assert {value.step for value in diff.values} == {2, 3}
+
+
+def test_a_resumed_run_without_its_optimizer_state():
+    diff = compare(*against_resumed(2, restored=False))
+    assert diff.verdict == "different_inputs" and "optimizer states" in diff.summary
+
+
+def test_a_run_from_another_checkpoint_is_not_paired():
+    diff = compare(*against_resumed(1))
+    assert diff.verdict == "undetermined" and "no traced step in common" in diff.summary
 
 
 def test_a_late_bug_has_its_real_step():
