@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -15,6 +16,9 @@ _POSITIONS = 460
 """A longer sequence is drawn by the largest value of each stretch."""
 _DECADES = 24
 _CHARACTER = 6.6
+_TICKS, _TICK_LINES, _LINE_HEIGHT = 7, 3, 14
+_TICK_LINE = re.compile(r".{1,19}$|.{1,18}\.|.{1,18}[_ ]|.{1,19}")
+"""What fits between two ticks: all that is left, or up to a dot, or up to a word's end, or else a piece."""
 
 
 def svg(chart: Chart) -> str:
@@ -47,10 +51,6 @@ def _tip(element: Element, *lines: str) -> None:
 
 def _canvas(height: float) -> Element:
     return Element("svg", viewBox=f"0 0 {_WIDTH} {height:.0f}")
-
-
-def _tail(name: str, length: int) -> str:
-    return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
 def _rule(root: Element, y: float, name: str) -> None:
@@ -92,7 +92,9 @@ def _size(value: float) -> float:
 
 
 def _log_plot(plot: LogPlot) -> Element:
-    root, count = _canvas(_BOTTOM + 34), len(plot.labels)
+    count = len(plot.labels)
+    ticks = {i: _tick_lines(plot.ticks[i]) for i in range(0, count, math.ceil(count / _TICKS))}
+    root = _canvas(_BOTTOM + 20 + _LINE_HEIGHT * max(map(len, ticks.values())))
     pitch = (_RIGHT - _LEFT) / count
     stride = math.ceil(count / _POSITIONS)
     stretches = [range(start, min(start + stride, count)) for start in range(0, count, stride)]
@@ -111,11 +113,12 @@ def _log_plot(plot: LogPlot) -> Element:
     axis = _LogAxis([point[0] for points in largest for point in points if point], headroom)
     _bands(root, plot.bands, pitch)
     axis.draw(root)
-    for tick in range(0, count, math.ceil(count / 7)):
-        name = _tail(plot.ticks[tick], 18)
-        half = len(name) * _CHARACTER / 2
+    for tick, lines in ticks.items():
         _add(root, "line", "rule", x1=x(tick), x2=x(tick), y1=_BOTTOM, y2=_BOTTOM + 8)
-        _add(root, "text", "middle", name, x=min(max(x(tick), half), _WIDTH - half), y=_BOTTOM + 22)
+        half = max(map(len, lines)) * _CHARACTER / 2
+        centre = min(max(x(tick), half), _WIDTH - half)
+        for row, line in enumerate(lines):
+            _add(root, "text", "middle", line, x=centre, y=_BOTTOM + 22 + _LINE_HEIGHT * row)
     radius = 4.5 if count < 60 else 2.0  # a line's own dots are smaller, and hide no other series'
     for colour, (series, points) in reversed(list(enumerate(zip(plot.series, largest, strict=True)))):
         group = _add(root, "g", f"series c{colour}")
@@ -138,6 +141,15 @@ def _log_plot(plot: LogPlot) -> Element:
             area = _add(root, "rect", "hover", x=left, y=_TOP, width=width, height=_BOTTOM - _TOP)
             _tip(area, plot.labels[shown - 1], *figures)
     return root
+
+
+def _tick_lines(name: str) -> list[str]:
+    """A long name takes several lines. Of a very long one the end is kept, which tells modules apart."""
+    lines = _TICK_LINE.findall(text.safe(name)) or [""]
+    if len(lines) <= _TICK_LINES:
+        return lines
+    first, *others = lines[-_TICK_LINES:]
+    return [f"…{first}", *others]
 
 
 def _bands(root: Element, bands: Sequence[str], pitch: float) -> None:
@@ -180,7 +192,7 @@ def _bars(chart: Bars) -> Element:
     longest = max(bar.size for bar in chart.bars) or 1.0
     for row, bar in enumerate(chart.bars):
         top, left = row * pitch + 3, float(start)
-        _tip(_add(root, "text", "end name", _tail(bar.label, 46), x=start - 8, y=top + 12), bar.label)
+        _tip(_add(root, "text", "end name", text.tail(bar.label, 46), x=start - 8, y=top + 12), bar.label)
         for (part, colour), share in zip(legend(chart), bar.shares, strict=True):
             if (width := share * bar.size / longest * room) > 0:
                 piece = _add(root, "rect", colour, x=left, y=top, width=width, height=pitch - 6)

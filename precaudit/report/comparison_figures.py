@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from precaudit.records.comparison import BoundaryGap, ComparisonRecord, ValueGap
+from precaudit.records.comparison import EQUIVALENT, BoundaryGap, ComparisonRecord, ValueGap
 from precaudit.records.ops import Phase, Site
 from precaudit.records.values import RESULTS, Kind
 from precaudit.report import comparison_wording as wording
@@ -26,6 +26,10 @@ def agreement(gap: ValueGap | wording.Row) -> str:
     if gap.shadow_gap is None:
         return "none"
     return "agree" if gap.agrees else "differ"
+
+
+def _origin_mark(comparison: ComparisonRecord) -> str:
+    return "runs part" if comparison.verdict in EQUIVALENT else "origin"
 
 
 def _position(site: Site, boundaries: Sequence[BoundaryGap], values: Sequence[ValueGap]) -> int:
@@ -65,10 +69,14 @@ def _along(comparison: ComparisonRecord) -> LogPlot:
     step, boundaries = wording.rows(comparison)[0].step, comparison.boundaries
     values = sorted((v for v in comparison.values if v.step == step), key=lambda v: RESULTS.index(v.kind))
     errors = [max(v.error_a or 0, v.error_b or 0) or None for v in values]
+    sites = {}
+    if comparison.origin:
+        sites[_origin_mark(comparison)] = comparison.origin
+    if comparison.amplifier and comparison.amplifier.step == step:
+        sites["amplifier"] = comparison.amplifier
     marks = [
         (_position(site, boundaries, values), f"{name}: {text.brief_place(site)}")
-        for name, site in (("origin", comparison.origin), ("amplifier", comparison.amplifier))
-        if site and (name == "origin" or site.step == step)
+        for name, site in sites.items()
     ]
     return LogPlot(
         "Where the runs part" + (f", in step {step}" if comparison.values[-1].step else ""),
@@ -110,7 +118,9 @@ def _over_steps(comparison: ComparisonRecord) -> Iterator[LogPlot]:
             Series(_SHADOWS, [row.shadow_gap for row in worst]),
             Series(_REAL, [row.real_gap for row in worst], dots=True),
         ],
-        marks=[(steps.index(origin.step), "origin")] if origin and origin.step in steps else [],
+        marks=[(steps.index(origin.step), _origin_mark(comparison))]
+        if origin and origin.step in steps
+        else [],
     )
 
 

@@ -19,6 +19,8 @@ _GAP = "A gap is the relative difference between the two runs."
 _SHADOW = "Each run was also repeated in fp64, where rounding all but vanishes; that copy is its shadow."
 _NOT_OPS = {"source": "a tensor that no traced op made", "input": "the model's input"}
 """Sites that stand for something other than an op."""
+_FAR = 0.5
+"""A relative error at which a result says nothing of its true value. One that is all NaN measures 1."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,13 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
         # Then the origin is only where rounding starts, which is not what needs mending.
         yield _next_step(comparison)
     if origin := comparison.origin:
+        # "Origin" reads as blame, and under a rounding verdict nothing is wrong at that place.
+        title = "Runs part at" if comparison.verdict in EQUIVALENT else "Origin"
         if origin.op == "start":  # its line is only where the trace began
             module = f" of {text.safe(origin.module)}" if origin.module else ""
-            yield "Origin", f"the starting values{module} (run {comparison.origin_run})"
+            yield title, f"the starting values{module} (run {comparison.origin_run})"
         else:
             named = replace(origin, op=_NOT_OPS.get(origin.op, origin.op))
-            title = "Origin"
             if len(comparison.suspects) > 1:
                 yield title, f"somewhere in these lines: {_lines(comparison.suspects)}"
                 title = "Look first at"
@@ -166,9 +169,15 @@ def closer(comparison: ComparisonRecord) -> str | None:
     # A shadow that cannot decide the verdict is no yardstick either.
     if not measured or comparison.verdict in (Verdict.IDENTICAL, Verdict.UNDETERMINED):
         return None
+    # An error counts only finite numbers, so a run that is NaN in fp64 too would seem exact.
+    gaps = [gap for value in comparison.values for gap in (value.real_gap, value.shadow_gap) if gap]
+    if not all(map(math.isfinite, gaps)):
+        return None
     row = max(measured, key=lambda row: max(row.error_a or 0, row.error_b or 0))
     a, b = row.error_a or 0.0, row.error_b or 0.0
     figures = f"{text.safe(row.label)}: {text.number(a)} in a, {text.number(b)} in b"
+    if min(a, b) > _FAR:
+        return f"Neither run is close to fp64 ({figures})."
     if max(a, b) < 1.5 * min(a, b):
         return f"Both runs are about equally close to fp64 ({figures})."
     return f"Run {'a' if a < b else 'b'} is closer to fp64 ({figures})."
@@ -179,6 +188,14 @@ def division(comparison: ComparisonRecord) -> str | None:
     share = comparison.precision_share
     if share is None:
         return None
+    if comparison.verdict is Verdict.REDUCED_PRECISION and share < 0.5:
+        if not share:
+            return None  # it counts only formats narrower than fp32, and so misses fp32 against fp64
+        part = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        return (
+            f"The narrower format decides the verdict, but it makes only {part} of the rounding in the ops "
+            "that differ. The rest is reduction order."
+        )
     said = (
         f"Of the rounding in the ops that differ, {1 - share:.0%} is reduction order and {share:.0%} "
         "reduced precision"

@@ -71,9 +71,17 @@ def place(site: Site) -> str:
     return safe(f"{site.op}{module} ({when})") + (f", {line(site)}" if site.file else "")
 
 
+def tail(name: str, length: int) -> str:
+    """The end of a long dotted name, from the start of one of its parts if there is any."""
+    if len(name) <= length:
+        return name
+    end = name[-length:]
+    return f"…{end.partition('.')[2] or end[1:]}"
+
+
 def brief_place(site: Site) -> str:
     """`addmm in fc1`, for a mark in a plot."""
-    return op_name(site.op) + (f" in {site.module}" if site.module else "")
+    return op_name(site.op) + (f" in {tail(site.module, 32)}" if site.module else "")
 
 
 def as_text(parts: Iterable[RenderableType], width: int = 110) -> str:

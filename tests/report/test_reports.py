@@ -176,11 +176,11 @@ def test_what_was_not_checked_is_at_the_top():
     ],
 )
 def test_the_origin_is_marked_where_the_runs_part(other, label):
-    plot = charts_of(comparison_page(precaudit.compare(traced_fit(net(), data()), other())))[
-        "Where the runs part"
-    ]
+    diff = precaudit.compare(traced_fit(net(), data()), other())
+    plot = charts_of(comparison_page(diff))["Where the runs part"]
     position, name = plot.marks[0]
-    assert name.startswith("origin") and any(part in plot.labels[position] for part in label.split("|"))
+    assert name.startswith("runs part: " if diff.verdict == "reduced_precision" else "origin: ")
+    assert any(part in plot.labels[position] for part in label.split("|"))
     assert [series.name for series in plot.series[:2]] == ["shadows' gap", "real gap"]
 
 
@@ -240,6 +240,25 @@ def test_names_stay_text_in_the_browser(results, opened, kind):
     find(page, ".grid input").send_keys("<script>window")
     names = column(page, "name" if kind == "bug" else "module")
     assert names and all(name.startswith(NAMES[1]) for name in names)
+
+
+def test_long_names_neither_swell_a_row_nor_leave_a_plot(opened):
+    model = nn.ModuleDict({"language_model": nn.ModuleDict({"text_encoder_with_a_long_name": net()})})
+    inner = model.language_model.text_encoder_with_a_long_name
+    page = opened(traced_call(lambda: loss_of(inner, data()), model))
+    heights = {row.size["height"] for row in page.find_elements("css selector", ".grid tbody tr")}
+    assert max(heights) < 30
+    assert page.execute_script(
+        "const table = document.querySelector('.grid .scroll'); return table.scrollWidth <= table.clientWidth"
+    )
+    name = "language_model.text_encoder_with_a_long_name.up"
+    assert find(page, f".grid td[title='{name}']").get_attribute("textContent") == name
+    assert name in find(page, "svg").text.replace("\n", "")
+    outside = """return [...document.querySelectorAll("svg text")].filter((label) => {
+        const box = label.getBBox(), { width, height } = label.ownerSVGElement.viewBox.baseVal;
+        return box.x < 0 || box.y < 0 || box.x + box.width > width || box.y + box.height > height;
+    }).map((label) => label.textContent);"""
+    assert page.execute_script(outside) == []
 
 
 def test_the_table_sorts_filters_and_turns_pages(results, opened):

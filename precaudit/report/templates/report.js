@@ -2,12 +2,16 @@
 
 // In a notebook, a long table would push the next cell far down.
 const PAGE = window.frameElement ? 10 : 50;
+// Characters. A column with a longer text gives way when the table would not fit.
+const LONG = 26;
 
 // Only one page of rows is ever in the document, so a long table opens as fast as a short one.
 function startGrid(section) {
   const find = (selector) => section.querySelector(selector);
   const { noun, columns } = JSON.parse(find("script").textContent);
   const everything = columns[0].cells.map((_, row) => row);
+  const isLong = (column) => column.strings && everything.some((row) => shown(column, row).length > LONG);
+  const long = new Set(columns.filter(isLong));
   let ordered = everything;
   let matching = everything;
   let first = 0;
@@ -31,9 +35,10 @@ function startGrid(section) {
       const line = body.insertRow();
       for (const column of columns) {
         const cell = line.insertCell();
-        cell.textContent = shown(column, row);
-        cell.className = !column.strings ? "number" : column.kind === "text" && cell.textContent.length > 18 ? "long" : "";
-        if (column.kind === "path") cell.title = column.strings[column.cells[row]];
+        // In a cell that is cut off at its left, bdi keeps the text's own direction.
+        cell.appendChild(document.createElement("bdi")).textContent = shown(column, row);
+        cell.className = !column.strings ? "number" : long.has(column) ? "long" : "";
+        if (column.strings) cell.title = column.strings[column.cells[row]];
       }
     }
     const [from, to, count] = [first + 1, first + rows.length, matching.length].map((n) => n.toLocaleString("en"));

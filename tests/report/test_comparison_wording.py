@@ -1,0 +1,56 @@
+"""What a comparison's report says must not seem to contradict its verdict."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from common import traced_call
+
+import precaudit
+
+X = torch.linspace(20, 21, 64)
+
+
+def compared(a, b):
+    return precaudit.compare(traced_call(a), traced_call(b))
+
+
+def said(diff):
+    return " ".join(str(diff).split())
+
+
+def softmax(x):
+    return x.exp() / x.exp().sum()
+
+
+def test_only_a_bug_has_an_origin():
+    rounding, bug = compared(X.log, lambda: X.bfloat16().log()), compared(X.log, X.log1p)
+    assert (rounding.verdict, bug.verdict) == ("reduced_precision", "different_math")
+    assert "Runs part at aten._to_copy" in said(rounding) and "Origin" not in said(rounding)
+    assert "Origin" in said(bug) and "Runs part at" not in said(bug)
+
+
+def test_fp32_against_fp64_is_not_put_down_to_reduction_order():
+    diff = compared(lambda: X.double().log(), X.log)
+    assert diff.verdict == "reduced_precision"
+    assert "Run a is closer to fp64" in said(diff) and "reduction order" not in said(diff)
+
+
+@pytest.mark.parametrize(
+    ("share", "words"),
+    [(0.001, "makes only under 1% of"), (0.2, "makes only 20% of"), (0.9, "90% reduced precision")],
+)
+def test_a_small_share_of_the_narrower_format_is_explained(share, words):
+    diff = compared(X.log, lambda: X.bfloat16().log())
+    assert words in said(replace(diff, precision_share=share))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_that_is_nan_in_fp64_too_is_not_closer_to_it(order):
+    report = said(compared(*(X.log, lambda: (-X).log())[::order]))
+    assert "Not finite even in fp64" in report and " to fp64" not in report
+
+
+def test_two_runs_that_overflow_are_not_close_to_fp64():
+    diff = compared(lambda: softmax(X * 9), lambda: softmax((X * 9).half()))
+    assert "Neither run is close to fp64" in said(diff)
