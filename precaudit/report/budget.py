@@ -17,7 +17,7 @@ _LEGEND = (
 
 
 def _name(part: Share) -> str:
-    name = text.safe(part.module) or "(the model's own forward, and the loss)"
+    name = part.module or "(the model's own forward, and the loss)"
     return f"{name} (with {text.count(part.inside, 'submodule')})" if part.inside else name
 
 
@@ -27,7 +27,7 @@ def _in_a_sentence(part: Share) -> str:
 
 
 def headline(budget: BudgetRecord) -> str:
-    subject = text.safe(budget.result) + (f" in {budget.mode}" if budget.mode else "")
+    subject = budget.result + (f" in {budget.mode}" if budget.mode else "")
     if not budget.shares:
         return f"No op adds error to {subject}; its relative error is {text.number(budget.rel)}."
     top = budget.shares[0]

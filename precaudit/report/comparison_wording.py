@@ -44,7 +44,7 @@ def tone(comparison: ComparisonRecord) -> Tone:
 
 def headline(comparison: ComparisonRecord) -> str:
     """The summary of harmful rounding ends with its remedy, which a report gives a line of its own."""
-    return text.safe(comparison.summary.removesuffix(f" {comparison.remedy}"))
+    return comparison.summary.removesuffix(f" {comparison.remedy}")
 
 
 def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
@@ -56,7 +56,7 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
         # "Origin" reads as blame, and under a rounding verdict nothing is wrong at that place.
         title = "Runs part at" if comparison.verdict in EQUIVALENT else "Origin"
         if origin.op == "start":  # its line is only where the trace began
-            module = f" of {text.safe(origin.module)}" if origin.module else ""
+            module = f" of {origin.module}" if origin.module else ""
             yield title, f"the starting values{module} (run {comparison.origin_run})"
         else:
             named = replace(origin, op=_NOT_OPS.get(origin.op, origin.op))
@@ -69,7 +69,7 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
                 yield from source_facts(origin)
     if comparison.difference:
         undecided = comparison.verdict is Verdict.UNDETERMINED
-        yield "What is seen" if undecided else "What differs", text.safe(comparison.difference)
+        yield "What is seen" if undecided else "What differs", comparison.difference
     if comparison.amplifier:
         yield "Amplified by", text.place(comparison.amplifier)
         yield from source_facts(comparison.amplifier)
@@ -88,11 +88,11 @@ def _lines(sites: tuple[Site, ...]) -> str:
     for file, lines in files.items():
         numbers = ", ".join(map(str, sorted(lines)))
         said.append(f"{os.path.basename(file)}:{numbers}" if file else "ops without a line")
-    return text.safe("; ".join(said))
+    return "; ".join(said)
 
 
 def _next_step(comparison: ComparisonRecord) -> Fact:
-    remedy = text.safe(comparison.remedy or "")
+    remedy = comparison.remedy or ""
     if comparison.verdict is Verdict.UNDETERMINED:
         return "To decide it", remedy or "Trace both runs again, from the same start and on the same data."
     if comparison.verdict not in EQUIVALENT or comparison.harmful:
@@ -175,7 +175,7 @@ def closer(comparison: ComparisonRecord) -> str | None:
         return None
     row = max(measured, key=lambda row: max(row.error_a or 0, row.error_b or 0))
     a, b = row.error_a or 0.0, row.error_b or 0.0
-    figures = f"{text.safe(row.label)}: {text.number(a)} in a, {text.number(b)} in b"
+    figures = f"{row.label}: {text.number(a)} in a, {text.number(b)} in b"
     if min(a, b) > _FAR:
         return f"Neither run is close to fp64 ({figures})."
     if max(a, b) < 1.5 * min(a, b):
@@ -223,20 +223,20 @@ def findings(comparison: ComparisonRecord) -> list[tuple[str, Finding]]:
         if first.site == comparison.origin and comparison.cause == "wrong_kernel":
             continue  # the verdict has said all of it
         who = "both runs" if len(runs) > 1 else f"run {first.run}"
-        entries.append((f"{text.safe(first.kind)} in {who}, at {text.place(first.site)}", first))
+        entries.append((f"{first.kind} in {who}, at {text.place(first.site)}", first))
     return entries
 
 
 def environment(comparison: ComparisonRecord) -> str | None:
     differing = "; ".join(f"{name} {a} against {b}" for name, a, b in comparison.environment)
-    return text.safe(f"The environments differ: {differing}.") if differing else None
+    return f"The environments differ: {differing}." if differing else None
 
 
 def evidence(comparison: ComparisonRecord) -> list[str]:
     """Every sentence of evidence beside the table of gaps."""
     said = (
         closer(comparison),
-        *map(text.safe, comparison.evidence),
+        *comparison.evidence,
         division(comparison),
         resolution(comparison),
         environment(comparison),

@@ -26,7 +26,7 @@ def notes(found: list[Finding]) -> str | None:
         if finding.severity is Severity.NOTE:
             kinds[finding.kind].append(finding)
     listed = [
-        f"{text.safe(kind)} at {text.place(first.site)}" + (f" and {len(more):,} more" if more else "")
+        f"{kind} at {text.place(first.site)}" + (f" and {len(more):,} more" if more else "")
         for kind, (first, *more) in kinds.items()
     ]
     return f"Notes, in run.findings: {'; '.join(listed)}." if listed else None

@@ -95,7 +95,10 @@ def _said(said: Line) -> str:
 
 
 def _fact(name: str, said: Line) -> str:
-    return f"- **{_plain(name)}:** {_said(said)}" if name else textwrap.indent(_said(said), "  ")
+    if name:
+        return f"- **{_plain(name)}:** {_said(said)}"
+    # Without a blank line, Markdown would run it into the sentence before.
+    return textwrap.indent(f"\n{_said(said)}", "  ")
 
 
 def _figure(chart: Histogram | Bars, headers: list[str], rows: Iterable[Row]) -> str:

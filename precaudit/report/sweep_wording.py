@@ -32,7 +32,7 @@ def headline(sweep: SweepRecord) -> str:
         said.append("The gradients have as many.")
     elif gradients:
         said.append(f"Of the gradients: {text.listed(gradients)}.")
-    return text.safe(" ".join(said))
+    return " ".join(said)
 
 
 def _observed(row: RowRecord) -> str:
@@ -54,9 +54,9 @@ def next_step(sweep: SweepRecord) -> str:
         return "Next: nothing to fix, unless you expected another format."
     failed = next((row for row in sweep.rows if _failed(row)), None)
     if failed and failed.modules:
-        return text.safe(f"Next: print(sweep[{failed.mode!r}].trace) shows where that starts.")
+        return f"Next: print(sweep[{failed.mode!r}].trace) shows where that starts."
     if failed:
-        return text.safe(f"Next: avoid {failed.mode} here, or mend the cause that is named below.")
+        return f"Next: avoid {failed.mode} here, or mend the cause that is named below."
     choose = "Next: choose the fastest mode that has the digits you need."
     return (
         f"{choose} If one falls short, precaudit.advise finds what to keep in fp32." if of_model else choose
