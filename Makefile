@@ -18,10 +18,12 @@ test-gpu: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n 2 --cuda; tests=$$?; $(BIN)/python -m benchmarks.gpu; pairs=$$?; \
 	$(BIN)/python -m benchmarks.cuda && exit $$((tests || pairs))
 
-# Real Triton kernels and a C++ extension, in an environment of their own.
+# Real Triton kernels and a C++ extension, in an environment of their own. The oldest Triton is tested with
+# make test-kernels TRITON="triton==3.6.0 'numpy<2.4'"
+TRITON ?= --upgrade triton
 test-kernels:
 	$(MAKE) .venv-kernels/.ready VENV=.venv-kernels
-	.venv-kernels/bin/pip install -q triton ninja
+	.venv-kernels/bin/pip install -q $(TRITON) ninja
 	PATH="$(CURDIR)/.venv-kernels/bin:$$PATH" python -m pytest -q tests/kernels
 
 # Lightning and DeepSpeed have an environment of their own, since other libraries act on finding them.

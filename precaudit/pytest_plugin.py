@@ -72,11 +72,14 @@ def _first(lines: list[str]) -> list[str]:
 
 
 def _problems(run: "Trace", allow: set[str], allow_unaudited: bool) -> list[str]:
+    from precaudit.diagnose.findings.kernels import doubts
+
     if not run.ops:
         return ["precaudit checked nothing: the test ran no floating-point op. Fixtures are not traced."]
-    problems = _first(
-        [str(found) for found in run.findings if found.severity.level and found.kind not in allow]
-    )
+    serious = [found for found in run.findings if found.severity.level]
+    places = {found.site.place for found in serious}
+    serious += [found for found in doubts(run.record) if found.site.place not in places]
+    problems = _first([str(found) for found in serious if found.kind not in allow])
     if run.unaudited and not allow_unaudited:
         problems += _first([f"not checked: {gap}" for gap in run.unaudited])
         problems.append("To accept what was not checked, mark the test with precaudit(allow_unaudited=True).")

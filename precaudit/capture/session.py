@@ -31,6 +31,7 @@ from precaudit.capture.regions.kernels import CustomKernels
 from precaudit.capture.shadow import host_reads, memory, steering
 from precaudit.capture.shadow.devices import capturing
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.triton.launches import TritonLaunches
 from precaudit.emulate.state import Emulation
 from precaudit.errors import UsageError
 from precaudit.records.ops import IN_A_GRAPH
@@ -134,6 +135,7 @@ class Session:
             hooks.install(stack)
             self.mode.in_compiled_code = lambda: hooks.unseen.hidden
             CompiledGraphs(self.mode).install(stack)
+            TritonLaunches().install(stack)
             CustomKernels(self.mode).install(stack)
             self.job.install(stack)
             for method in (*patches.SHARING, *patches.COPYING):

@@ -13,7 +13,7 @@ from precaudit.diagnose.remember import per_trace
 from precaudit.diagnose.replays import unreal
 from precaudit.numerics.formats import FP32, accumulator_for, get_format
 from precaudit.records.graph import Fused
-from precaudit.records.ops import Inside, OpRecord, Site
+from precaudit.records.ops import Inside, OpRecord, Phase, Site
 from precaudit.records.soundness import Soundness, soundness, soundness_of, working_format
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Kind
@@ -118,6 +118,14 @@ def _nonfinite(op: OpRecord, inputs: Inputs) -> Soundness:
         return Soundness.FAULTY if inputs.nonfinite(op) or op.bound else Soundness.DOUBTFUL
     # Kernels differ in which of NaN and infinity they pass on, and fp16 overflows on ordinary numbers.
     near_the_limit = not FP32.max**-0.5 < inputs.largest(op) < FP32.max**0.5
-    if inputs.nonfinite(op) or near_the_limit or working_format(op).emax < FP32.emax:
+    if inputs.nonfinite(op) or near_the_limit:
+        return Soundness.SOUND
+    # A twin runs the kernel's own algorithm, so that has left a range in which its inputs and result lie.
+    # Only scaled gradients are meant to do so now and then.
+    largest, has_little_range = get_format(op.dtype).max, working_format(op).emax < FP32.emax
+    fits = -largest <= op.nonfinite.true_low and op.nonfinite.true_high <= largest
+    if op.source_format and fits and not (has_little_range and op.site.phase is Phase.BACKWARD):
+        return Soundness.FAULTY
+    if has_little_range:
         return Soundness.SOUND
     return Soundness.FAULTY if op.bound else Soundness.DOUBTFUL

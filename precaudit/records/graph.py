@@ -7,6 +7,8 @@ from precaudit.records.ops import Inside, Site
 from precaudit.records.plain import Record
 
 Argument = bool | int | float | str | None
+CUT_OFF = ("constants", "cut off")
+"""Among the arguments of a Triton kernel: it has a constant with only the digits that fp32 needs."""
 
 
 class Role(StrEnum):

@@ -25,6 +25,11 @@ GRADIENTS_UNSEEN = "DeepSpeed kept the gradients where they could not be read, s
 IN_A_GRAPH = "the kernels of a CUDA graph run out of sight, so nothing in it is checked; trace without graphs"
 
 
+def is_a_launch(op: str) -> bool:
+    """Whether the op of this name is a Triton kernel."""
+    return op.startswith("triton.")
+
+
 class Phase(StrEnum):
     """The part of a training step in which an op ran. Each member equals its string.
 
@@ -293,7 +298,10 @@ class OpRecord(Record):
     with_rounded_scalars: float | None = None
     """The larger figure of the `estimate`, if what rounding the scalar arguments does is allowed too."""
     on_gpu: bool = False
-    """A GPU's products and scans may compute more narrowly than a CPU's. Not noted for elementwise ops."""
+    """A GPU's products and scans may compute more narrowly than a CPU's. Not noted for elementwise ops,
+    nor for a Triton kernel without a product in TF32."""
+    source_format: str = ""
+    """Only for a Triton kernel that was held against its twin: the narrowest format that its source names."""
 
 
 def most_by_order(terms: int) -> float:

@@ -15,7 +15,7 @@ import numpy as np
 from precaudit.numerics import digests
 from precaudit.numerics.formats import FP16, FP32, Format
 from precaudit.records.graph import Argument, Node, Role
-from precaudit.records.ops import Phase
+from precaudit.records.ops import Phase, is_a_launch
 
 GIVEN = "given"
 """Until a trace is sealed, a node with this `output` has as its arguments the numbers that Python read."""
@@ -71,7 +71,8 @@ def _operands(node: Node) -> dict[str, float]:
     for name, value in node.arguments:
         if isinstance(value, bool) or not isinstance(value, (int, float)) or not math.isfinite(value):
             continue
-        if name in _OPERANDS and (name, value) != ("alpha", 1):  # which every addition has
+        is_operand = name in _OPERANDS or is_a_launch(node.site.op)  # whose names tell nothing
+        if is_operand and (name, value) != ("alpha", 1):  # which every addition has
             found[name] = value
     return found
 
@@ -93,7 +94,7 @@ def _with_data(nodes: Nodes, reads: Nodes, summarised: Collection[int]) -> dict[
         for name, number in _operands(node).items():
             if (*line, number) in literals:
                 continue
-            if site.phase is Phase.BACKWARD and line not in lines:
+            if site.phase is Phase.BACKWARD and line not in lines and not is_a_launch(site.op):
                 continue  # backward has only the numbers of its forward op, and its formula's own
             if number in known or (site.step in summarised and line in lines):
                 found[key, name] = number

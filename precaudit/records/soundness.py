@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from precaudit.numerics.bounds import gain_of_a_sum
 from precaudit.numerics.formats import BF16, FP16, FP32, Format, get_format, narrowest_of
-from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, most_by_order
+from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, is_a_launch, most_by_order
 
 
 class Soundness(IntEnum):
@@ -93,16 +93,29 @@ def judge_region(
     if excess <= 1:
         return Judgement(Soundness.SOUND, given)
     if pattern is not None:
-        for fmt in _HIDDEN if pattern.is_noise else ():
-            fits = fmt.unit_roundoff / _FAR_BELOW <= gap <= _FEW_ROUNDINGS * fmt.unit_roundoff
-            if fits and fmt.precision < given.precision:
-                return Judgement(Soundness.NARROW, fmt)
+        if pattern.is_noise and (fmt := format_of_noise(gap, given)):
+            return Judgement(Soundness.NARROW, fmt)
         may_be_cut_off = on_gpu and gap <= 2 * _TF32.eps  # both operands, by a whole ULP
         may_be_a_sum = gap <= _ROUGH * BF16.unit_roundoff and not (pattern.scaled or pattern.concentrated)
         if may_be_cut_off or may_be_a_sum:
             return Judgement(Soundness.DOUBTFUL, given)
     clear = _CLEAR_IN_16_BITS if given.precision < FP32.precision else _CLEAR
     return Judgement(Soundness.FAULTY if excess > clear else Soundness.DOUBTFUL, given)
+
+
+def format_of_noise(error: float, given: Format) -> Format | None:
+    """The format, narrower than the `given` one, in which a few roundings make an error of this size."""
+    for fmt in _likeliest_first(error):
+        fits = fmt.unit_roundoff / _FAR_BELOW <= error <= _FEW_ROUNDINGS * fmt.unit_roundoff
+        if fits and fmt.precision < given.precision:
+            return fmt
+    return None
+
+
+def seen_inside(inside: Inside, seen: Format, given: Format) -> Inside:
+    """An op's own ops only round, but to the format `seen`, where its tensors have the `given` one."""
+    is_hidden = seen.precision < given.precision and seen is not _TF32  # which is a setting of the user's
+    return Inside.NARROW if inside is Inside.ROUNDS and is_hidden else inside
 
 
 _INSIDES = {
@@ -151,11 +164,13 @@ def is_torchs_own(op: str) -> bool:
 
 
 def is_unique(op: str) -> bool:
+    if is_a_launch(op):  # a twin runs the same algorithm, and so gives the same one of the answers
+        return True
     return not any(word in op for word in _NOT_UNIQUE)
 
 
 def is_on_tensor_cores(op: str, on_gpu: bool) -> bool:
-    return on_gpu and is_torchs_own(op) and bool(_PRODUCTS.search(op))
+    return on_gpu and (is_a_launch(op) or (is_torchs_own(op) and bool(_PRODUCTS.search(op))))
 
 
 def adds_in_its_own_format(op: str, output: str, on_gpu: bool) -> bool:
@@ -183,6 +198,8 @@ def is_wrong_in_small_elements(op: OpRecord) -> bool:
     """Whether a result is right as a whole, and yet not element by element. Later ops may magnify that."""
     if op.inside in (Inside.ROUNDS, Inside.NARROW) or op.own.ulp_max <= _MANY_ULPS:
         return False
+    if op.bound is None and judge(op).soundness in (Soundness.ROUNDED, Soundness.NARROW):
+        return False  # a format accounts for them
     if op.bound is None:
         return not op.site.op.startswith("aten.")
     is_flushed = op.bound.worst_case * op.bound.allowed <= _given_format(op).min_normal  # as hardware may
@@ -247,9 +264,14 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
     is_16_bit = given.precision < FP32.precision
     if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
         return given if _may_be_a_narrow_sum(op, bound, pattern, given) else None
+    if op.source_format and _is_cast_inside(op, bound, pattern, named := get_format(op.source_format), given):
+        return named
     if not pattern.is_noise or op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
         return None
-    for fmt in _HIDDEN:
+    for fmt in _HIDDEN if is_torchs_own(op.site.op) else _likeliest_first(op.own.rel):
+        # A twin misses only the casts in a branch for one dtype. More than their noise is not theirs.
+        if op.source_format and op.own.rel > _FEW_ROUNDINGS * fmt.unit_roundoff:
+            continue
         if op.own.rel * _FAR_BELOW >= fmt.unit_roundoff and _rounding_explains(op, bound, pattern, fmt):
             return fmt
     # Each of `n` partial sums is off by 0.4 u of itself, on average, which makes 0.3 u sqrt(n) of the result.
@@ -257,6 +279,25 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
     if given is FP16 and op.bound is not None and is_on_tensor_cores(op.site.op, op.on_gpu):
         return given if op.own.rel <= given.unit_roundoff * math.sqrt(bound.terms) / 2 else None
     return None
+
+
+def _likeliest_first(error: float) -> list[Format]:
+    """One rounding to bf16 is within a few to fp16. On average, each is off by about half its most."""
+    if not 0 < error < math.inf:
+        return list(_HIDDEN)
+    narrow = sorted((FP16, BF16), key=lambda fmt: abs(math.log(2 * error / fmt.unit_roundoff)))
+    return [FP32, *narrow]
+
+
+def _is_cast_inside(op: OpRecord, bound: Bound, pattern: Pattern, named: Format, given: Format) -> bool:
+    """Whether a format that the kernel's source names explains the error, which then need not be noise.
+
+    A rounded factor scales the whole result, and so does a cast that cuts digits off.
+    """
+    if named.precision >= given.precision:
+        return False
+    is_a_sum = pattern.is_noise and _may_be_a_narrow_sum(op, bound, pattern, named)
+    return is_a_sum or _rounding_explains(op, bound, pattern, named)
 
 
 def _may_be_a_narrow_sum(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
@@ -288,6 +329,8 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
         return False  # `grid_sample`, for one, computes its coordinates in 16 bits
     if has_a_shape and not (is_16_bit and _stagnates(op, bound, pattern, given)):
         return True
+    if op.source_format and not is_16_bit:  # its formats are known, and only its algorithm is not
+        return max(bound.worst_case, bound.probable) > _ROUGH
     if is_16_bit or not is_own:  # another library's kernel may add in any format
         return not _may_be_a_narrow_sum(op, bound, pattern, given if is_16_bit else BF16)
     return op.bound is None or bound.worst_case > 1

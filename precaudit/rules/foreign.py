@@ -24,8 +24,11 @@ _NUDGE = 2.0**-44
 """Shows in an fp64 result, and changes the fp32 value of one input in a million."""
 
 
-class _Casts(_torch.QuickMode):
-    """Sees the narrow formats that a kernel asks for, as in `x.float()`, and can give it fp64 instead."""
+class Casts(_torch.QuickMode):
+    """Sees the narrow formats that a kernel asks for, as in `x.float()`, and can give it fp64 instead.
+
+    A Triton kernel that is launched under this mode runs as its twin.
+    """
 
     def __init__(self, *, widen: bool) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ def _reference(call: Call) -> Any:
     if call[BEFORE].has_lost_numbers():
         raise Unsupported(_KEEPS_NUMBERS)
     trial = call.map(Tensor.clone)
-    with _torch.only_mode(casts := _Casts(widen=False)):
+    with _torch.only_mode(casts := Casts(widen=False)):
         plain = trial.run_kernel()
     narrow_result = any(wide_dtype(t.dtype) is not t.dtype for t in tensors_in(plain))
     if casts.opaque and not (narrow_result or casts.asked) and _ignores_digits(call, _results(trial, plain)):
@@ -63,7 +66,7 @@ def _reference(call: Call) -> Any:
     if narrow_result or not (casts.asked or call.op.written):
         return plain
     final = protected(call)
-    with _torch.only_mode(_Casts(widen=True)):
+    with _torch.only_mode(Casts(widen=True)):
         widened = final.run_kernel()
     if casts.asked:
         coarsest = max(casts.asked, key=lambda dtype: torch.finfo(dtype).eps)
@@ -80,7 +83,7 @@ def _ignores_digits(call: Call, results: list[Tensor]) -> bool:
         return False
     nudged = call.map(_nudged)
     changed = total = 0
-    with domains.confining(nudged):
+    with _torch.only_mode(Casts(widen=False)):
         returned = nudged.run_kernel()
     for x, y in zip(results, _results(nudged, returned), strict=True):
         if is_inexact(x) and x.shape == y.shape:

@@ -1,6 +1,7 @@
 """Fixed samples of large ops: a smaller call of the same op that computes part of its result."""
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -66,7 +67,23 @@ class Comb:
         return self.step, self.strides
 
 
-Selector = Grid | Comb
+@dataclass(frozen=True, slots=True, eq=False)
+class Picked:
+    """Any elements, by their positions in the flattened tensor. These are on the host."""
+
+    positions: Tensor
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1)[self.positions.to(tensor.device)]
+
+    def locate(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
+        return WHOLE.locate(int(self.positions[position]), shape)
+
+    def key(self) -> tuple[Any, ...]:
+        return (zlib.crc32(self.positions.contiguous().numpy().data),)
+
+
+Selector = Grid | Comb | Picked
 WHOLE = Grid()
 
 

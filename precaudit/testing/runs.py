@@ -12,6 +12,7 @@ from precaudit.api.compare import Comparison, Side, compare, records_of
 from precaudit.api.trace import Trace
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.findings import findings
+from precaudit.diagnose.findings.kernels import doubts
 from precaudit.errors import UsageError
 from precaudit.records.comparison import EQUIVALENT, ValueGap, Verdict
 from precaudit.records.findings import Severity
@@ -34,7 +35,8 @@ def assert_accurate(
     """Assert that every op of a trace is as accurate as rounding allows.
 
     Each measured element must be within its op's worst-case bound, and the trace must have no error finding
-    and no `inaccurate_op` or `miscompiled` warning.
+    and no `inaccurate_op`, `miscompiled` or `hidden_precision` warning. A kernel that a comparison would
+    doubt fails too.
     `budgets` adds limits on the relative `error` of the ops that its keys
     select: "own" is what an op adds, "total" its distance from the fp64 shadow. A key is an op ("aten.addmm"
     or "addmm") or a module with all inside it, and may hold `*`. Ops that `ignore` selects are exempt.
@@ -138,6 +140,8 @@ def _problems(
             yield finding.site.place, str(finding)
     ops = [op for op in trace.ops if counts(op.site)]
     for op in ops:
+        if op.source_format or op.inside:  # a twin or a reference has stood in for a bound
+            used.add(None)
         # The findings judge NaN and infinity, of which a GradScaler expects some.
         if op.bound and not op.nonfinite:
             used.add(None)
@@ -153,6 +157,9 @@ def _problems(
     for finding in serious:
         if finding.kind == "inaccurate_op" and (found := by_node.get(finding.node or 0)):
             yield found.site.place, f"{_where(found)}, worst index {found.own.worst_index}: {finding.message}"
+    for finding in doubts(trace):
+        if counts(finding.site):
+            yield finding.site.place, str(finding)
     # Noise around a true zero has no relative error, but in a faulty run it may be more than noise.
     judged = ops if serious or not budgets else [op for op in ops if not accuracy.is_noise(op)]
     for key, limit in budgets.items():

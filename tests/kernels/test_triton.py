@@ -48,10 +48,10 @@ def test_a_launch(padding, right):
         assert diff.origin.line == launch.__code__.co_firstlineno + 2
 
 
-def test_a_launch_without_a_reference_is_never_rounding():
+def test_a_launch_without_a_reference_is_held_against_its_twin():
     x = data(8)[0]
     run = traced_call(lambda: launch(softmax_kernel(), x / 3, 0.0))
-    assert compare(traced_call(lambda: (x / 3).softmax(1)), run).verdict == "undetermined"
+    assert compare(traced_call(lambda: (x / 3).softmax(1)), run).verdict == "different_math"
 
 
 @pytest.mark.parametrize(("padding", "verdicts"), [(-1e30, HEALTHY), (0.0, ("different_math",))])

@@ -147,14 +147,18 @@ class Tracer(_torch.QuickMode):
         return site
 
     def _as_update(self, call: Call, site: Site) -> Site:
-        """After backward, a write to a parameter is an update, whether or not an optimizer makes it."""
         if call.op.base == "_amp_update_scale_":
             with self.observer.observing(site.op):
                 self.observer.scale_updated(call["self"], call["found_inf"])
-        elif (site.phase is Phase.FORWARD and not self.locator.thread.modules) or (
+            return site
+        return self.as_update(tensors_in(call.args.get("self")), site)
+
+    def as_update(self, written: list[Tensor], site: Site) -> Site:
+        """After backward, a write to a parameter is an update, whether or not an optimizer makes it."""
+        if (site.phase is Phase.FORWARD and not self.locator.thread.modules) or (
             site.phase is Phase.OPTIMIZER and self.in_compiled_code()
         ):
-            targets = [t for t in tensors_in(call.args.get("self")) if _torch.has_memory(t)]
+            targets = [t for t in written if _torch.has_memory(t)]
             if any(self.provenance.memory.state(t).parameter for t in targets):
                 with self.observer.observing(site.op):
                     self.observer.updated_by_hand(site)

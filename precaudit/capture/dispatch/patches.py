@@ -122,6 +122,8 @@ GLOBAL_HOOK_WARNING = Method(*_torch.GLOBAL_HOOK_WARNING)
 # A custom kernel with a reference is a region. Such a Triton kernel's own `run` is replaced too, and
 # from torch 2.14 on, such a function's own `apply` and the constructor of its node.
 FUNCTION_APPLY = Method(*_torch.FUNCTION_APPLY)
+# Once Triton is imported, `capture/triton/launches.py` wraps its launches and its autotuner's trials. Until
+# then it has an entry in `sys.meta_path`.
 # The program's signal handlers wait for the end of the op that is being audited.
 GET_SIGNAL, SET_SIGNAL = Method(signal, "getsignal"), Method(signal, "signal")
 # An AOTInductor package runs its kernels without the dispatcher.

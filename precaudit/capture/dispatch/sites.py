@@ -58,7 +58,8 @@ def _classify(file: str) -> _Frame:
         return _DYNAMO
     if file.startswith((_TORCH, _PACKAGE, "<frozen ", "<eval_with_key>")) and not file.startswith(_EXAMPLES):
         return _LIBRARY
-    if f"-packages{os.sep}triton{os.sep}" in file:  # its launcher lies between a kernel and its caller
+    # Its launcher lies between a kernel and its caller.
+    if file.startswith(tuple(path + os.sep for path in getattr(sys.modules.get("triton"), "__path__", ()))):
         return _LIBRARY
     standard = file.startswith(_STDLIB) and "-packages" not in file[len(_STDLIB) :]
     return _LIBRARY if standard else _USER
@@ -198,6 +199,14 @@ class Locator:
             self._note_nodes(thread, number, place)
         thread.last = place
         return place
+
+    def launching(self) -> Place:
+        """Where a kernel is launched. In backward that is a line of its own, and not the forward pass's."""
+        place = self.place()
+        if place.phase is not Phase.BACKWARD or place.replayed:
+            return place
+        here = self._from_frames(self.thread, backward=True)
+        return place._replace(file=here.file, line=here.line, checksum=here.checksum)
 
     def returned(self, result: Any) -> None:
         """Note an op's results, on a thread whose node numbers clash with those of the user's thread.

@@ -79,7 +79,7 @@ def _estimated(
 ) -> tuple[Tensor, float]:
     """Without a bound, the limits that `soundness` puts on an estimate."""
     real = results[name]
-    terms, fmt = sensitivity.terms(call, real), reference.working_format(call, real)
+    terms, fmt = sensitivity.terms(call.tensors(), real), reference.working_format(call, real)
     if rule.operands and fmt is FP32:
         fmt = settings.operand_format(call.op.name, real.device.type) or fmt
     rows = sensitivity.allowed([whole], rule, results, name, terms, fmt)

@@ -23,7 +23,12 @@ def wrong_choices(call: Call, rule: Rule, results: Results, name: str) -> Tensor
     if real.is_cpu and real.equal(exact[name]):
         return 0
     fmt = reference.working_format(call, real)
-    near = sensitivity.movements(wide, rule, results, exact, fmt)[name] > 0
-    unexplained = ((real != exact[name]) & ~near).sum()
+    return far_from_an_edge(real, exact[name], sensitivity.movements(wide, rule, results, exact, fmt)[name])
+
+
+def far_from_an_edge(real: Tensor, exact: Tensor, movement: Tensor) -> Tensor:
+    """How many choices differ, although rounding the inputs causes no `movement` there."""
+    near = movement > 0
+    unexplained = ((real != exact) & ~near).sum()
     # A kernel may round several times before it decides, so a few of its choices are further from the edge.
     return unexplained * (unexplained > near.sum())

@@ -103,7 +103,7 @@ class Deferred:
         taken = self.staging.take(selector(real))
         true = None if shadow is None else taken if shadow is real else self.staging.take(selector(shadow))
         like = torch.empty(real.shape, dtype=real.dtype, device="meta")
-        terms = sensitivity.terms(call, real)
+        terms = sensitivity.terms(call.tensors(), real)
         self.results.append(Result(site, node, name, like, part, selector, taken, true, extremes, terms))
 
     def samples(self) -> list[Sample]:

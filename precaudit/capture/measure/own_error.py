@@ -18,6 +18,7 @@ from precaudit.capture.record.builder import TraceBuilder
 from precaudit.capture.shadow import allocation
 from precaudit.numerics.formats import Format
 from precaudit.records.ops import Inside, Site
+from precaudit.records.soundness import seen_inside
 from precaudit.rules.call import Call, map_tensors, tensors_in
 from precaudit.rules.registry import Results, Rule
 from precaudit.rules.sampling import SMALL, WHOLE, Grid, along
@@ -27,7 +28,7 @@ LookInside = Callable[[Call, Rule, Results, Results], dict[str, tuple[Inside, Fo
 Seen = Callable[[], tuple[Tensor, Tensor] | None]
 """Gives a result's measured elements and their shadows, once they have arrived."""
 
-_MOST = 1 << 23
+MOST_KEPT = 1 << 23
 """Elements of one result to keep for its statistics. Of a larger one, those around the worst are kept."""
 
 
@@ -216,17 +217,18 @@ class OwnError:
                 return sample
         inside = self._inside.get(name) if foreign and real.is_cpu and self.look_inside else None
         if inside:
-            sample = replace(sample, inside=inside[0], working_format=min(fmt, inside[1], key=_precision))
+            narrowest = min(fmt, inside[1], key=_precision)
+            sample = replace(sample, inside=seen_inside(*inside, fmt), working_format=narrowest)
         if found.scale is not None:
             return sample
-        terms = sensitivity.terms(self.call, real)
+        terms = sensitivity.terms(self.call.tensors(), real)
         allowed = sensitivity.allowed(cuts, self.rule, self.results, name, terms, fmt)
         if not allowed:
             return sample
         if allowed["allowed"].shape != found.rows["exact"].shape:
             allowed = {key: found.selector(row) for key, row in allowed.items()}
         rows = found._replace(rows=found.rows | allowed)
-        thin = sample.step > 1 and not (foreign and found.rows["exact"].numel() <= _MOST)
+        thin = sample.step > 1 and not (foreign and found.rows["exact"].numel() <= MOST_KEPT)
         again = reference.sample(sample.site, sample.node, name, rows, real, shadow, self.call, thin)
         return replace(again, terms=terms, inside=sample.inside, working_format=sample.working_format)
 
@@ -272,12 +274,12 @@ def _kept(call: Call, rule: Rule) -> Call:
 
 def _around_worst(found: Found) -> Found:
     real = found.rows["real"]
-    if real.numel() <= _MOST:
+    if real.numel() <= MOST_KEPT:
         return found
     dim = max(range(real.dim()), key=real.size)
     errors = (real - found.rows["exact"]).abs().nan_to_num_(torch.inf)
     worst = int(torch.unravel_index(errors.argmax(), real.shape)[dim])
-    length = max(1, real.shape[dim] * _MOST // real.numel())
+    length = max(1, real.shape[dim] * MOST_KEPT // real.numel())
     start = worst - worst % length
     slab: Grid = along({dim: slice(start, start + length)})
     return Found(slab, {name: slab(row) for name, row in found.rows.items()}, found.scale)

@@ -47,6 +47,7 @@ class Sample:
     """With a row of what is "allowed": the guessed length of the op's sums."""
     inside: Inside | None = None
     on_gpu: bool = False
+    source_format: Format | None = None
     length: int = field(init=False)
     """Elements in each row."""
 

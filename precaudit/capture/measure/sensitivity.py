@@ -1,8 +1,9 @@
 """What rounding an op's inputs does to its results. It stands in for a bound where none is derived."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,10 +25,16 @@ _GOLDEN = 0.6180339887498949
 
 def movements(call: Call, rule: Rule, results: Results, exact: Results, fmt: Format) -> dict[str, Tensor]:
     """How far each element of `exact` moves when the inputs move by about an ULP of `fmt`, either way."""
+    return movements_of(lambda nudge: reference.run_wide(call.map(nudge), rule, results), exact, fmt)
+
+
+def movements_of(
+    run: Callable[[Callable[[Tensor], Tensor]], Results], exact: Results, fmt: Format
+) -> dict[str, Tensor]:
+    """The same for any kernel. `run` evaluates it in fp64, with a nudge applied to each tensor."""
     moved: dict[str, Tensor] = {}
     for direction in (1, -1):
-        nudged = call.map(partial(_nudged, direction=direction, fmt=fmt))
-        for name, found in reference.run_wide(nudged, rule, results).items():
+        for name, found in run(partial(_nudged, direction=direction, fmt=fmt)).items():
             if name in exact and found.shape == exact[name].shape:
                 change = _distance(found, exact[name])
                 moved[name] = torch.maximum(moved[name], change) if name in moved else change
@@ -48,10 +55,10 @@ def noise(call: Call, rule: Rule, results: Results, exact: Results, name: str) -
     return 2 * float(left) * FP32.eps / FP64.eps
 
 
-def terms(call: Call, result: Tensor) -> int:
+def terms(arguments: list[Tensor], result: Tensor) -> int:
     """A guess at the length of the kernel's sums, from the dimensions that only the inputs have."""
     lengths = [1]
-    for tensor in filter(is_inexact, call.tensors()):
+    for tensor in filter(is_inexact, arguments):
         lengths += [tensor.numel() // result.numel(), *(n for n in tensor.shape if n not in result.shape)]
     return max(lengths) + _FIXED_TERMS
 
@@ -80,7 +87,8 @@ def allowed(
         rows = {
             "allowed": allowance(movements(call, rule, results, exact, fmt)[name], exact[name], terms, fmt)
         }
-        for rounded in _with_a_scalar_rounded(call, fmt):
+        for change in rounded_scalars(call.args, fmt):
+            rounded = call.replace(**change)
             moved = _distance(reference.evaluate(rounded, rule, results)[name], exact[name])
             rows["scalars"] = rows["scalars"] + moved if "scalars" in rows else moved
     except (RuntimeError, KeyError):
@@ -89,14 +97,14 @@ def allowed(
     return {key: piece.trim(torch.complex(row, row) if is_complex else row) for key, row in rows.items()}
 
 
-def _with_a_scalar_rounded(call: Call, fmt: Format) -> Iterator[Call]:
+def rounded_scalars(arguments: Mapping[str, Any], fmt: Format) -> Iterator[dict[str, float]]:
     """One at a time, since a kernel may round only some. `1 - beta2` loses 10 bits if `beta2` is in fp32."""
     fmt = fmt if fmt.precision < FP32.precision else FP32
-    for name, value in call.args.items():
+    for name, value in arguments.items():
         if isinstance(value, float) and math.isfinite(value):
             rounded = float(round_to(torch.tensor(value, dtype=torch.float64, device="cpu"), fmt))
             if rounded != value:
-                yield call.replace(**{name: rounded})
+                yield {name: rounded}
 
 
 def _nudged(tensor: Tensor, direction: float, fmt: Format) -> Tensor:

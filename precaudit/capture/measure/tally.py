@@ -91,6 +91,7 @@ def _record(s: Sample, row: dict[str, Sequence[float]]) -> OpRecord:
         working_format=s.working_format.name,
         inside=s.inside,
         on_gpu=s.on_gpu,
+        source_format=s.source_format.name if s.source_format else "",
     )
     if s.terms or (op.bound and max(worst, probable) > 1):
         op = examined(op, s)

@@ -8,18 +8,20 @@ from precaudit.diagnose.faults import Fault, Inputs, faults, saturates, squares_
 from precaudit.diagnose.findings import fused
 from precaudit.diagnose.findings.flow import Flow, base
 from precaudit.diagnose.findings.wording import amount, at, consequence, format_name, off_by, subject
-from precaudit.numerics.formats import FP32, Format, accumulator_for, get_format
+from precaudit.numerics.formats import FP32, Format, accumulator_for, find_format, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Node
 from precaudit.records.ops import Bound, Inside, OpRecord, Phase
 from precaudit.records.soundness import (
     Soundness,
+    format_of_noise,
     is_torchs_own,
     judge,
     soundness,
     working_format,
     writes_nothing,
 )
+from precaudit.records.trace import TraceRecord
 
 _NORMS = ("linalg_vector_norm", "norm")
 _FELT_IN_A_STEP = 0.01
@@ -32,12 +34,19 @@ _UNBOUNDED = 64
 def inaccurate(flow: Flow) -> Iterator[Finding]:
     faulty, inputs = faults(flow.trace), Inputs(flow.trace)
     yield from (_faulty(flow, fault) for fault in faulty.values() if fault.certain)
+    # No bound and no later step speaks for a twin's doubt, and the kernel's author has to hear of it.
+    twinned = {key: fault for key, fault in faulty.items() if fault.op and fault.op.source_format}
+    yield from (_doubted(fault, flow.nodes[key]) for key, fault in twinned.items() if not fault.certain)
     for op in flow.trace.ops:
         if op.node in flow.nodes and flow.nodes[op.node].fused:
             if op.inside is Inside.NARROW:
                 yield from _narrow_inside(flow, op)
             continue
+        if op.nonfinite and not is_torchs_own(op.site.op) and soundness(op) is Soundness.NARROW:
+            yield from _narrow_inside(flow, op)  # masked scores are not finite, and the others still count
         if op.nonfinite or not 0 < op.own.rel < math.inf or (op.node in faulty and faulty[op.node].certain):
+            continue
+        if op.node in twinned:
             continue
         if saturates(op):
             yield _saturated(flow, op)
@@ -62,6 +71,29 @@ def _faulty(flow: Flow, fault: Fault) -> Finding:
         figures |= {"probable": bound.probable, "worst_case": bound.worst_case}
     kind = "miscompiled" if fault.fused and fault.fused.compiled else "inaccurate_op"
     return Finding(kind, Severity.WARNING, fault.site, problem, mend(fault), figures=figures, node=fault.node)
+
+
+def doubts(trace: TraceRecord) -> list[Finding]:
+    """What a gate must not pass, though a report may leave it out: the first doubted kernel at each place."""
+    found: dict[object, Finding] = {}
+    for key, fault in faults(trace).items():
+        if not fault.certain and key in trace.nodes and fault.site.place not in found:
+            found[fault.site.place] = _doubted(fault, trace.nodes[key])
+    return list(found.values())
+
+
+def _doubted(fault: Fault, node: Node) -> Finding:
+    """For a kernel that would make a comparison `undetermined`."""
+    problem = describe(fault, node)
+    if fault.fused is None:
+        problem += " A fault would do that, and so would narrower arithmetic or an unstable formula inside."
+    given = working_format(fault.op) if fault.op else find_format(node.dtype)
+    if given and (fmt := format_of_noise(fault.error, given)):
+        problem += f" The error has the size of rounding to {fmt.name}."
+    kind = "miscompiled" if fault.fused and fault.fused.compiled else "inaccurate_op"
+    remedy = "Run it on fp32 tensors, and on more elements, to tell which."
+    figures = {"error": fault.error}
+    return Finding(kind, Severity.WARNING, fault.site, problem, remedy, figures=figures, node=fault.node)
 
 
 def describe(fault: Fault, node: Node) -> str:
@@ -89,6 +121,8 @@ def describe(fault: Fault, node: Node) -> str:
         said += f" That is {amount(bound.probable)} times what {working_format(op).name} rounding explains."
     elif op.inside is Inside.DIFFERS:
         said += " The ops inside it give another result than that even without their rounding."
+    if op.source_format and get_format(op.source_format).precision < working_format(op).precision:
+        said += f" Its source computes in {op.source_format}."
     return said
 
 
@@ -100,11 +134,18 @@ def mend(fault: Fault) -> str:
             "Suspect the kernel: try contiguous inputs, another dtype or another release of torch, and "
             "report it to its authors."
         )
+    if fault.op and fault.op.source_format:
+        return (
+            "The same source gives another result in fp64. Look for a value that overflows or cancels in its "
+            "format, a narrow accumulator, or a branch on the dtype."
+        )
     return "Suspect the kernel: check its code for this dtype and shape, or use plain PyTorch in its place."
 
 
 def _is_a_narrow_sum(op: OpRecord) -> bool:
     """Its accumulator has the format of one of its tensors, so nothing about it is hidden."""
+    if op.inside is Inside.NARROW:
+        return False
     return op.bound is not None and working_format(op) is get_format(op.working_format) is not FP32
 
 
@@ -114,6 +155,9 @@ def _narrow_inside(flow: Flow, op: OpRecord) -> Iterator[Finding]:
         return
     if judged.by_scalars:
         how, remedy = f"It rounds its scalar arguments to {name}", "If that matters, use the unfused ops."
+    elif op.source_format == name and judged.soundness is Soundness.NARROW:
+        how = f"Its source computes in {name}, which is narrower than any of its tensors"
+        remedy = f"If that matters, make the kernel compute in {format_name(op)} throughout."
     else:
         how = f"Its error is noise of the size that arithmetic in {name} makes"
         remedy = f"If that matters, make the kernel compute in {format_name(op)} throughout."

@@ -18,7 +18,7 @@ from precaudit.diagnose.compare.match.results import pooled
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.numerics.formats import FP16, FP32, FP64, Format, find_format
-from precaudit.records.graph import Node, Role
+from precaudit.records.graph import CUT_OFF, Node, Role
 from precaudit.records.values import Kind, Observation, Value
 
 _FEW_ROUNDINGS = 4 * FP32.eps
@@ -26,7 +26,7 @@ _FEW_ROUNDINGS = 4 * FP32.eps
 
 
 def rounded_constant(fork: Divergence) -> Clue | None:
-    clue = _in_a_tensor(fork) or _as_a_number(fork)
+    clue = _in_a_tensor(fork) or _as_a_number(fork) or _in_a_kernel(fork)
     if clue is None:
         return _in_an_optimizer(fork)
     if (gap := _below_one_rounding(fork)) is not None:
@@ -103,6 +103,19 @@ def _as_a_number(fork: Divergence) -> Clue | None:
                 apart = _rounded_from(run, x, y)
                 if apart and is_within(fork, apart):
                     return Clue(Doubt.ROUNDED_NUMBER, "", *origin_of(fork))
+    return None
+
+
+def _in_a_kernel(fork: Divergence) -> Clue | None:
+    """A Triton kernel has a constant such as 0.1070322243, which the other run may have in full."""
+    for side in fork.sides[::-1]:
+        for ref in side.steps:
+            if CUT_OFF in side.run.node(ref).arguments and is_within(fork, FP32.unit_roundoff):
+                said = "the kernel has a constant with only the digits that fp32 needs"
+                remedy = (
+                    "Write that constant with 17 digits, or name the kernel's reference with register_rule."
+                )
+                return Clue(Doubt.ROUNDED_NUMBER, "", Origin.at(side.run, ref), said, remedy=remedy)
     return None
 
 

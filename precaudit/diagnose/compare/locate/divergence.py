@@ -17,6 +17,7 @@ from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.match.start import Start
 from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Node, Role
+from precaudit.records.ops import is_a_launch
 from precaudit.records.values import Kind, Observation
 
 _SMALLEST = 1e-6
@@ -288,8 +289,22 @@ class Divergence:
             found = programs.changes(self.a, ours, self.b, theirs, counted=counted)
             found = [change for change in found if not (self.expected(change) or self._elsewhere(change))]
             if found:
-                return [change for change in found if not self._too_small(change)] or found
+                return self._launches_first([c for c in found if not self._too_small(c)] or found)
         return []
+
+    def _launches_first(self, changes: list[Change]) -> list[Change]:
+        """A Triton kernel stands for many ops. Beside one, two sums on other lines are paired by chance."""
+        settings, launches, others = [], [], []
+        for change in changes:
+            sides = [(run, ref) for run, ref in ((self.a, change.a), (self.b, change.b)) if ref]
+            run, ref = sides[0]
+            if change.arguments and len({run.site(ref).place for run, ref in sides}) == 1:
+                settings.append(change)
+            elif is_a_launch(run.site(ref).op) and run.inputs(ref):
+                launches.append(change)
+            else:
+                others.append(change)
+        return [*settings, *launches, *others] if launches else changes
 
     def _too_small(self, change: Change) -> bool:
         """Whether its arguments differ only as rounding makes them, which is far less than the gap."""

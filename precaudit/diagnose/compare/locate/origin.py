@@ -93,6 +93,8 @@ def _arguments(change: Change) -> str:
 def _only(fork: Divergence, changes: list[Change]) -> str:
     only: dict[str, list[str]] = defaultdict(list)
     for change in changes:
+        if change.arguments:  # both runs have that op
+            continue
         for run, ref in ((fork.a, change.a), (fork.b, change.b)):
             only[run.label] += [programs.op_name(run.node(ref))] if ref else []
     said = (

@@ -1,0 +1,1 @@
+"""Triton kernels that others wrote, sound and with planted bugs. See `__main__.py`."""
