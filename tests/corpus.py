@@ -4,6 +4,7 @@ The corpus is frozen: pairs may be added, and no answer is ever changed to suit 
 """
 
 import bisect
+import copy
 import functools
 import io
 import math
@@ -886,8 +887,8 @@ def inferred(*batches, dtype=None):
     return run
 
 
-def drawing(seed):
-    return lambda: torch.randn(8, 24, generator=torch.Generator().manual_seed(seed))
+def drawing(seed, dtype=FP32):
+    return lambda: torch.randn(8, 24, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 ROWS, OTHER_ROWS = data()[0], data(seed=4)[0]
@@ -930,3 +931,111 @@ add("a timestep in bf16", embedded, [FP32, FP32], [BF16, FP32], PRECISION)
 add("a timestep in bf16, as run a and in parts", embedded, [BF16, FP32, 2], [FP32, FP32], PRECISION)
 add("a result in bf16", embedded, [FP32, FP32], [FP32, BF16], PRECISION)
 add("the same casts, in parts", embedded, [BF16, BF16], [BF16, BF16, 4], ORDER)
+
+
+# ---- a row alone, and in a batch
+
+
+def first_row(rows, norm=False, pick=lambda out: out[0]):
+    model = net(norm=norm).to(BF16)
+    return traced_call(lambda: pick(model(ROWS[:rows].to(BF16))), model)
+
+
+add("a row alone and in a batch", first_row, [1], [4], ORDER)
+add("a row in a batch and alone", first_row, [4], [1], ORDER)
+add("a row in two batches, with batch statistics", first_row, [2, True], [4, True], INPUTS)
+add("the mean of a row and of a batch", first_row, [1, False, torch.mean], [4, False, torch.mean], INPUTS)
+
+# ---- several models, which no argument of the trace names
+
+
+def against_a_reference(first, *, shared=False, seed=0, kind=nn.Sequential, weight=0.1, dtype=None):
+    """`first` is 1 if the frozen reference is called before the policy."""
+    policy, reference = net(), kind(*copy.deepcopy(net(seed=seed)))
+    policy = nn.Sequential(*policy)
+    if shared:
+        reference.load_state_dict(policy.state_dict(), assign=True)
+    optimizer, calls = torch.optim.AdamW(policy.parameters()), [policy, torch.no_grad()(reference)]
+    with precaudit.trace(quiet=True) as run:
+        for _ in range(2):
+            optimizer.zero_grad()
+            with autocast(dtype):
+                outputs = {index: calls[index](ROWS) for index in (first, 1 - first)}
+            F.softplus(weight * (outputs[0].float() - outputs[1].float())).mean().backward()
+            optimizer.step()
+    return run
+
+
+class Teacher(nn.Sequential):
+    pass
+
+
+def add_reference(name, both, only_b, truth):
+    """Run b calls the reference first."""
+    run = partial(against_a_reference, **both)
+    add(name, lambda first, options: run(first, **options), [0, {}], [1, only_b], truth)
+
+
+add_reference("a copy is called first", {}, {}, ("identical",))
+add_reference("a model with other weights is called first", {"seed": 1}, {}, ("identical",))
+add_reference("a model of another class is called first", {"kind": Teacher, "seed": 1}, {}, ("identical",))
+add_reference("a copy is called first, in bf16", {}, {"dtype": BF16}, PRECISION)
+add_reference("a copy is called first, with another loss", {}, {"weight": 0.11}, BUG)
+add_reference("another reference is called first", {}, {"seed": 1}, INPUTS)
+add_reference("a reference in the policy's storage is called first", {}, {"shared": True}, INPUTS)
+add_reference("both references are in the policy's storage", {"shared": True}, {}, ("identical",))
+add(
+    "a reference in the policy's storage", lambda s: against_a_reference(0, shared=s), [True], [False], INPUTS
+)
+
+
+def twins(order):
+    """Two critics start alike and are both trained, on other targets."""
+    critics = net(), net()
+    with precaudit.trace(quiet=True) as run:
+        sum((critics[index](ROWS) - index).square().mean() for index in order).backward()
+    return run
+
+
+add("two trained twins in another order", twins, [(0, 1)], [(1, 0)], ("identical",))
+
+# ---- the loss that backward is given
+
+
+def with_a_loss(loss, scale=1):
+    model = net()
+    with precaudit.trace(model, quiet=True) as run:
+        (loss(model(ROWS)) * scale).backward()
+        for parameter in model.parameters():
+            parameter.grad.div_(scale)
+    return run
+
+
+def penalised(weight):
+    return lambda out: out.square().mean() + weight * out.detach().abs().mean()
+
+
+def with_the_same_gradient(out):
+    return (out * (2 * out.detach())).mean()
+
+
+add("a detached term with another weight", with_a_loss, [penalised(0.5)], [penalised(2.0)], BUG)
+add("a loss that is scaled by hand", with_a_loss, [penalised(0.5)], [penalised(0.5), 1024], ("identical",))
+add("a stand-in for the loss", with_a_loss, [penalised(0.0)], [with_the_same_gradient], ORDER)
+
+# ---- one seed, in two formats
+
+
+def denoised(dtype, seed=1, factor=1.0):
+    """Whether the 16-bit draw is the fp32 one rounded depends on the release of torch."""
+    model = net()
+    noise = partial(torch.randn, 64, 24, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    return traced_call(lambda: model(noise().float() * factor + ROWS), model)
+
+
+if torch.equal(drawing(1)().to(BF16), drawing(1, BF16)()):
+    add("noise in bf16", denoised, [FP32], [BF16], PRECISION)
+    add("noise in bf16, as run a", denoised, [BF16], [FP32], PRECISION)
+    add("noise in bf16 and in fp16", denoised, [BF16], [FP16], PRECISION, settled=False)
+    add("noise in bf16, and more of it", denoised, [FP32], [BF16, 1, 1.001], (*BUG, *INPUTS))
+add("noise in bf16 from another seed", denoised, [FP32], [BF16, 2], ("different_randomness",))

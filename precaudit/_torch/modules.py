@@ -45,6 +45,16 @@ def calling_function() -> str:
     return function if module == "torch.nn.functional" else ""
 
 
+def is_seeding_backward() -> bool:
+    """Whether `backward`, and not `autograd.grad`, is making the gradient of the loss that it was given."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        if frame.f_code.co_name == "_make_grads" and frame.f_globals.get("__name__") == "torch.autograd":
+            return frame.f_back.f_code.co_name == "backward"
+        frame = frame.f_back
+    return False
+
+
 def fills_by_hand(tensor: Tensor) -> bool:
     """Whether the caller copies a list of integers into a new tensor itself: CTC's lengths, DDP's buckets."""
     caller = _caller()

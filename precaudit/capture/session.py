@@ -180,6 +180,7 @@ class Session:
                 own_only=self.provenance.own_only,
                 steered=self.provenance.steered,
                 error=self._error,
+                models=tuple(prefix for prefix, _ in self.observer.models.roots),
             )
         return self.job.ranked(record)
 

@@ -9,7 +9,7 @@ from precaudit.records.ops import OpRecord
 from precaudit.records.sealing import sealed
 from precaudit.records.soundness import attributed
 from precaudit.records.trace import TraceRecord
-from precaudit.records.values import Observation
+from precaudit.records.values import Kind, Observation
 
 _QUOTED = re.compile(r"\b(\w*(?:Error|Exception|Interrupt|Exit|Iteration))(?:: |\().*", re.DOTALL)
 """An exception's type and text, which came last in a reason."""
@@ -28,10 +28,17 @@ def _from_format_2(trace: TraceRecord) -> TraceRecord:
         trace,
         observations=observations,
         nodes=nodes,
+        models=_models(trace),
         error=trace.error and trace.error.partition(": ")[0],
         unaudited=[replace(gap, reason=_without_quote(gap.reason)) for gap in trace.unaudited],
         kept=[replace(kept, refusal=_without_quote(kept.refusal)) for kept in trace.kept],
     )
+
+
+def _models(trace: TraceRecord) -> tuple[str, ...]:
+    """A further model's prefix is the name of its class, and it is called outside any other module."""
+    called = dict.fromkeys(seen.site.module for seen in trace.observations if seen.kind is Kind.INPUT)
+    return ("", *(name for name in called if name[:1].isupper() and "." not in name))
 
 
 def _without_quote(reason: str) -> str:

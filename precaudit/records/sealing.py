@@ -85,7 +85,7 @@ def _is_data(seen: Observation, derived: set[int], copies: set[int]) -> bool:
         return discrete or seen.node not in derived
     if seen.kind in (Kind.OUTPUT, Kind.WATCHED):  # a single count is a metric, which may be a sum of parts
         return (discrete and seen.value.shape != ()) or seen.node in copies
-    return seen.kind is Kind.SOURCE
+    return seen.kind in (Kind.SOURCE, Kind.DRAW)  # known noise could be taken off a noisy input
 
 
 def _is_discrete(dtype: str) -> bool:

@@ -1,6 +1,7 @@
 """Everything that one traced block leaves behind."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -11,6 +12,9 @@ from precaudit.records.plain import Record, plain
 from precaudit.records.reproducer.kept import Kept
 from precaudit.records.rounded import Rounded
 from precaudit.records.values import Observation
+
+WITH_SITES = ("ops", "unaudited", "observations", "replicas_differ", "rounded", "kept")
+"""The fields of a trace whose items have a site."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +110,17 @@ class TraceRecord(Record):
     """Empty unless the trace was given a schedule, or is a guard's. Its `steps` then have gaps."""
     incident: str | None = None
     """If a guard replayed this step: what was not finite in the run, "the loss" or "a gradient"."""
+    models: tuple[str, ...] = ()
+    """The prefixes of the models' names, in the order of their first calls. The first is empty."""
+
+    def with_sites(self, change: Callable[[Site], Site]) -> "TraceRecord":
+        """The same trace, with the site of every record changed."""
+
+        def changed(item: Any) -> Any:
+            return replace(item, site=change(item.site))
+
+        lists: Any = {name: list(map(changed, getattr(self, name))) for name in WITH_SITES}
+        return replace(self, nodes={key: changed(node) for key, node in self.nodes.items()}, **lists)
 
     def summary(self) -> dict[str, Any]:
         """As plain data, without the sketches, the graph and the kept inputs."""

@@ -20,9 +20,13 @@ class Kind(StrEnum):
     START = "start"
     """A parameter or buffer before the first op."""
     SOURCE = "source"
+    DRAW = "draw"
+    """Random floats that depend on no tensor."""
     INPUT = "input"
     OUTPUT = "output"
     WATCHED = "watched"
+    LOSS = "loss"
+    """A single number that `backward` was given."""
     GRADIENT = "gradient"
     PARAMETER = "parameter"
     BUFFER = "buffer"
@@ -114,3 +118,5 @@ class Observation(Record):
     """Of a starting value: it is no parameter."""
     derived: bool = False
     """Of a starting value: the run holds it only quantised, or merged into another, so it has no gradient."""
+    memory: int | None = None
+    """Of a starting value: a number that is the same for those which lie in the same memory."""

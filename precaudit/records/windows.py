@@ -7,10 +7,7 @@ from typing import Any
 
 from precaudit.records.graph import Transfer
 from precaudit.records.ops import Site
-from precaudit.records.trace import UNTRACED, Step, TraceRecord, Window
-
-_LISTS = ("ops", "unaudited", "observations", "replicas_differ", "rounded", "kept")
-"""The fields of a trace whose items have a site."""
+from precaudit.records.trace import UNTRACED, WITH_SITES, Step, TraceRecord, Window
 
 
 def moved(trace: TraceRecord, by: int) -> TraceRecord:
@@ -22,18 +19,14 @@ def moved(trace: TraceRecord, by: int) -> TraceRecord:
     def later(site: Site, replayed: bool) -> Site:  # sites that differ in `replayed` are equal
         return replace(site, step=site.step + by)
 
-    def move(item: Any) -> Any:
-        return replace(item, site=later(item.site, item.site.replayed))
-
-    lists: Any = {name: list(map(move, getattr(trace, name))) for name in _LISTS}
     steps = [UNTRACED] * by + trace.steps if by > 0 else trace.steps[-by:]
-    return replace(trace, nodes={key: move(node) for key, node in trace.nodes.items()}, steps=steps, **lists)
+    return replace(trace.with_sites(lambda site: later(site, site.replayed)), steps=steps)
 
 
 def between(trace: TraceRecord, start: int, stop: int) -> TraceRecord:
     """Only the records of these steps, which keep their numbers."""
     lists: Any = {
-        name: [item for item in getattr(trace, name) if start <= item.site.step < stop] for name in _LISTS
+        name: [item for item in getattr(trace, name) if start <= item.site.step < stop] for name in WITH_SITES
     }
     nodes = {key: node for key, node in trace.nodes.items() if start <= node.site.step < stop}
     lists["transfers"] = [t for t in trace.transfers if any(key in nodes for key in (*t.reads, *t.writes))]
@@ -50,7 +43,7 @@ def joined(
     last: TraceRecord, windows: list[Window], steps: Iterable[Step], parts: Sequence[TraceRecord]
 ) -> TraceRecord:
     """`steps` are those of all `windows`, and `parts` the records that are kept, with their real numbers."""
-    lists: Any = {name: [item for part in parts for item in getattr(part, name)] for name in _LISTS}
+    lists: Any = {name: [item for part in parts for item in getattr(part, name)] for name in WITH_SITES}
     nodes = {key: node for part in parts for key, node in part.nodes.items()}
     lists["transfers"] = [transfer for part in parts for transfer in _transfers(part)]
     return replace(last, nodes=nodes, steps=padded(windows, steps), windows=list(windows), **lists)

@@ -214,6 +214,9 @@ class Audit:
                 role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(self.call)
                 key = provenance.wrote(real, state, self.site, role, self.inputs, arguments, name, self.taint)
                 self._annotate(key, role, real, None)
+                is_mask = self.call.op.base.startswith("bernoulli")  # which every format holds exactly
+                if role is Role.DRAW and not self.inputs and real.is_floating_point() and not is_mask:
+                    provenance.drew(real, state, self.site)
 
     def drop(self) -> None:
         """Free the copies and shadows that were prepared. All that is left to do is to `resync`."""

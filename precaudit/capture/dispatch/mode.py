@@ -34,6 +34,7 @@ from precaudit.rules.call import Call, is_inexact, tensors_in
 _NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
 _MUL, _RECORD_STREAM = torch.ops.aten.mul.Tensor, torch.ops.aten.record_stream.default
+_ONES_LIKE = torch.ops.aten.ones_like.default
 _NUMBERS = frozenset((bool, int, float, complex))
 
 
@@ -111,6 +112,8 @@ class Tracer(_torch.QuickMode):
         call = Call.bind(func, args, kwargs)
         tensors = call.tensors()
         site = self._site(info, call, tensors)
+        if func is _ONES_LIKE and site.phase is not Phase.BACKWARD and _torch.is_seeding_backward():
+            self.observer.loss(args[0])
         if way is Way.COLLECTIVE:
             return self.collective(call, site, lambda: func(*args, **kwargs))
         if way is Way.FLATTEN:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from precaudit import _torch
 from precaudit.capture.dispatch.sites import Locator
 from precaudit.capture.observe import frameworks
-from precaudit.capture.observe.models import Models
+from precaudit.capture.observe.models import Models, leaves
 from precaudit.capture.observe.partitions import Partitions
 from precaudit.capture.observe.summaries import Pending
 from precaudit.capture.shadow import memory
@@ -37,6 +37,8 @@ class Observer:
         """Parameters that an optimizer has and no model does."""
         self._seen: dict[tuple[Kind, str], int | None] = {}
         """The node that had written each parameter and buffer when it was last observed."""
+        self._places: dict[tuple[object, object], int] = {}
+        """A number for each place in a storage at which a parameter or buffer starts."""
         self._boundaries: dict[Any, Pending] = {}
         self.restore: Callable[[list[tuple[str, Tensor, bool, Site]]], set[int]] = lambda state: set()
         """Starts a model's shadows from its originals, and tells which tensors those now stand for."""
@@ -75,7 +77,7 @@ class Observer:
             shadow = None if shadow is None else local
         if index is not None:
             options |= {"shard": (tuple(tensor.shape), index), "rows": 0}
-        options["waves"] = True
+        options["waves"] = kind is not Kind.LOSS
         if (divisor := options.pop("divisor", None)) is not None:
             local, shadow = (
                 local / divisor.to(local.dtype),
@@ -103,13 +105,23 @@ class Observer:
         if kind in (Kind.PARAMETER, Kind.BUFFER):
             self._seen[kind, name] = node
         buffer = kind is Kind.START and not state.parameter
+        place = None
+        if kind is Kind.START and local.numel():
+            place = self._places.setdefault((state.ref, local.storage_offset()), len(self._places))
         self.builder.add_observation(
-            lambda: Observation(kind, name, site, value(), node, call, taint, buffer)
+            lambda: Observation(kind, name, site, value(), node, call, taint, buffer, memory=place)
         )
 
     def watch(self, name: str, tensor: Tensor, site: Site) -> None:
         rows = len(tensor) if tensor.dim() and not tensor.is_nested else 0
         self.observe(Kind.WATCHED, name, tensor, site, self.builder.step.calls, rows=rows)
+
+    def loss(self, tensor: Tensor) -> None:
+        if self.provenance.own_only or self.builder.full or self.builder.rehearsing:
+            return
+        with self.observing("loss") as site:
+            if not site.replayed:
+                self.observe(Kind.LOSS, "", tensor, site, self.builder.step.calls)
 
     def _with_moments(self, value: Pending, shadow: Tensor, parameter: Tensor) -> Pending:
         local = _torch.local_part(parameter)[0]
@@ -193,6 +205,15 @@ class Observer:
             local = _torch.local_part(parameter)[0]
             if not type(optimizer).__module__.startswith("torch.optim") and _torch.has_memory(local):
                 self._guard(local, site)
+        self.provenance.labels = dict(self._optimizer_state(optimizer))
+
+    def _optimizer_state(self, optimizer: Any) -> Iterator[tuple[memory.StorageState, str]]:
+        """The names of the tensors that an optimizer keeps for its parameters."""
+        for parameter, kept in getattr(optimizer, "state", {}).items():
+            if isinstance(kept, dict) and (name := self.name(parameter)):
+                for key, tensor in leaves(kept):
+                    if _torch.has_memory(local := _torch.local_part(tensor)[0]):
+                        yield self.provenance.memory.state(local), f"{key} of {name}"
 
     def _adopted(self, parameter: Tensor, site: Site) -> bool:
         """Whether the parameter belongs to a model that has gained or swapped it since the trace began."""

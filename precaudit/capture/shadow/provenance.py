@@ -36,6 +36,8 @@ class Provenance:
         """The host read that may have reached the running line."""
         self.restore: Callable[[Tensor, Tensor, Site], None] = lambda whole, read, site: None
         """May start the shadow of a storage from before the trace with its unrounded values."""
+        self.labels: dict[StorageState, str] = {}
+        """What to call a storage from before the trace, should it be read. These are an optimizer's."""
         self.unquantised = False
         """The shadows skip the rounding of whatever is quantised inside the trace."""
 
@@ -138,6 +140,19 @@ class Provenance:
             self.builder.unaudited(site, reason)
         self._adopt(tensor, state, site)
 
+    def drew(self, tensor: Tensor, state: StorageState, site: Site) -> None:
+        """Random floats are an input like any other: the other run may have the same ones with more bits."""
+        if self._summarises(tensor) and not site.replayed:
+            self.restore(tensor, tensor, site)
+            key = state.node
+            value = self.summaries.summarise(tensor, self.shadow(tensor, state), identity=True)
+            self.builder.add_observation(lambda: Observation(Kind.DRAW, "", site, value(), key))
+
+    def _summarises(self, tensor: Tensor) -> bool:
+        if self.own_only or self.builder.full or not tensor.numel():
+            return False
+        return not self.memory.devices.lack_fp64([tensor])
+
     def _introduce(self, tensor: Tensor, state: StorageState, site: Site) -> None:
         if tensor.dtype is torch.uint8 and site.op == "aten._local_scalar_dense":
             return  # `torch.asarray` looks at a byte of a loaded buffer, whose real dtype is yet to be seen
@@ -145,9 +160,9 @@ class Provenance:
         if not memory.covers(tensor, state) and state.nbytes <= _LARGEST_SOURCE:
             whole = memory.whole_storage(state, tensor.dtype)
         site = replace(site, op="source")
-        key = self.wrote(whole, state, site, Role.SOURCE, (), returned=self.read_behind(site))
-        summarised = not self.own_only and not self.builder.full and whole.numel() > 0
-        if summarised and not self.memory.devices.lack_fp64([whole]):
+        label = self.labels.get(state, "out")
+        key = self.wrote(whole, state, site, Role.SOURCE, (), output=label, returned=self.read_behind(site))
+        if self._summarises(whole):
             if state.exact:  # or it has a shadow already, from the Python numbers that it was made of
                 self.restore(whole, tensor, site)
             value = self.summaries.summarise(whole, self.shadow(whole, state), identity=True, bag=True)

@@ -10,6 +10,7 @@ from precaudit.diagnose.compare.clues.clue import Clue, Doubt, rerun_for
 from precaudit.diagnose.compare.clues.endings import other_endings
 from precaudit.diagnose.compare.clues.hidden import starts_in_attention
 from precaudit.diagnose.compare.clues.kernels import OuterTerms, other_path
+from precaudit.diagnose.compare.clues.losses import Losses
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.clues.rounded import folded, misfit, unchecked
 from precaudit.diagnose.compare.decide import Decision, Evidence, Ground, Kernels, Match, Shadows, Tainted
@@ -26,9 +27,13 @@ from precaudit.diagnose.compare.rounding import Rounding
 from precaudit.records.comparison import Basis, Rerun
 from precaudit.records.graph import Taint
 from precaudit.records.ops import OTHER_PATH, RAN_EAGERLY
+from precaudit.records.values import Kind
 
 
 class Case:
+    warnings: tuple[str, ...] = ()
+    """What differs although the results agree."""
+
     def __init__(self, a: Run, b: Run) -> None:
         self.a, self.b = a, b
         start = match_start(a, b)
@@ -39,6 +44,9 @@ class Case:
                 step.results = [result.whole or result for result in step.results]
                 unmasked.add(step.step)
         _note_same_ops(a, b, self.steps)
+        if not any(step.disagreeing for step in self.steps):
+            self._add_shared_rows()
+            self._add_losses()
         self.results = [result for step in self.steps for result in step.results]
         self.clues: dict[Ground, Clue] = {}
         self.fork: Divergence | None = None
@@ -62,6 +70,29 @@ class Case:
                 self.fork = Divergence(a, b, start, self.steps, failing, masked=False)
         else:
             self._part_at_other_inputs(start)
+
+    def _add_shared_rows(self) -> None:
+        """A row alone against its batch. Only a watched value says that the further rows do not matter."""
+        for step in self.steps:
+            if step.of_kind(Kind.WATCHED) and (outputs := unmatched.at_shared_rows(step)):
+                compared = {seen for result in outputs for seen in result.a}
+                step.results = [*outputs, *step.results]
+                step.uncompared = [entry for entry in step.uncompared if compared.isdisjoint(entry[1])]
+
+    def _add_losses(self) -> None:
+        """A loss that agrees says nothing new, so it is listed only if nothing else shows a difference."""
+        results = [result for step in self.steps for result in step.results]
+        equal_bits = all(result.gap.identical for result in results)
+        for step in self.steps:
+            losses = Losses(self.a, self.b, step)
+            if not losses.differ():
+                if equal_bits and results:
+                    step.results += losses.rounded()
+            elif decisive := losses.decisive():
+                step.results += decisive
+                return
+            else:
+                self.warnings = self.warnings or (losses.warning(),)
 
     def _part_at_other_inputs(self, start: Start) -> None:
         """Outputs that could not be compared become results, if other inputs or draws are the reason."""

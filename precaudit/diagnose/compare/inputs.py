@@ -24,7 +24,7 @@ _SAME_WEIGHTS = "Seed both runs alike before the model is built, or load one sta
 
 
 def mismatches(fork: Divergence) -> list[Mismatch]:
-    found = [*_state(fork), *_arguments(fork)]
+    found = [*_shared_memory(fork), *_state(fork), *draws.rounded(fork), *_arguments(fork)]
     unordered = any(mismatch.relation is None for mismatch in found)
     found += [*differing_sources(fork, unordered), *left_over(fork), *through_python(fork, unordered)]
     return [mismatch for mismatch in found if not made_inside(fork, mismatch)]
@@ -90,7 +90,7 @@ def made_inside(fork: Divergence, mismatch: Mismatch) -> bool:
         return bool(host.reloaded(fork))
     behind = run.ancestors(run.refs([seen]))
     if drawn := [ref for ref in behind if run.node(ref).role is Role.DRAW]:
-        if any(draws.from_other_weights(fork, run, ref) for ref in drawn):
+        if any(draws.rounded(fork)) or any(draws.from_other_weights(fork, run, ref) for ref in drawn):
             return True
         return draws.compare(fork)[0] is not Match.SAME
     if (shuffle := draws.shuffle(fork)) is not None:
@@ -104,6 +104,28 @@ def _is_trained(run: Run, name: str, step: int) -> bool:
     behind = run.ancestors(run.refs(run.seen(Kind.START).get(name, ())))
     left = (run.seen(kind, earlier) for earlier in range(step) for kind in (Kind.PARAMETER, Kind.BUFFER))
     return any(not behind.isdisjoint(run.refs(chain(*named.values()))) for named in left)
+
+
+def _shared_memory(fork: Divergence) -> Iterator[Mismatch]:
+    """A parameter or buffer that has changed because, in one run only, it lies in another's memory."""
+    changed = [r.name for r in fork.now.disagreeing if r.kind in (Kind.PARAMETER, Kind.BUFFER)]
+    starts = [side.run.seen(Kind.START) for side in fork.sides]
+    places = [{name: seen[0].memory for name, seen in start.items()} for start in starts]
+    # An older trace does not say where they lie.
+    known = [name for name in places[0] if places[0][name] is not None and places[1].get(name) is not None]
+    for name in (name for name in changed if name in known):
+        for index, side in enumerate(fork.sides):
+            ours, theirs = places[index], places[1 - index]
+            for other in known:
+                if ours[other] == ours[name] and theirs[other] != theirs[name]:
+                    detail = f"{name} shares its storage with {other} only in run {side.run.label}"
+                    remedy = (
+                        "Copy with copy.deepcopy, or with load_state_dict without assign=True. An update of "
+                        "one tensor changes all that share its storage."
+                    )
+                    what = "the storages that the starting weights share"
+                    yield Mismatch(Relation.DIFFERENT, side, starts[index][name][0], what, detail, remedy)
+                    return
 
 
 def _state(fork: Divergence) -> Iterator[Mismatch]:

@@ -22,7 +22,7 @@ def with_real_results(steered: TraceRecord, untouched: TraceRecord) -> TraceReco
     theirs = dict(zip(_keys(untouched), untouched.observations, strict=True))
     observations = []
     for key, seen in zip(_keys(steered), steered.observations, strict=True):
-        if seen.kind in RESULTS and key in theirs:
+        if seen.kind in (*RESULTS, Kind.LOSS) and key in theirs:
             seen = _with_real(seen, theirs[key])
         observations.append(seen)
     return replace(steered, observations=observations)

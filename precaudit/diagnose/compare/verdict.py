@@ -1,5 +1,7 @@
 """A comparison from start to end: gather the evidence, decide, explain, and join that with the figures."""
 
+from dataclasses import replace
+
 from precaudit.diagnose import reproducers
 from precaudit.diagnose.compare import harm, remarks
 from precaudit.diagnose.compare.case import Case
@@ -7,7 +9,7 @@ from precaudit.diagnose.compare.clues import rounded
 from precaudit.diagnose.compare.clues.structure import PLAUSIBLE
 from precaudit.diagnose.compare.decide import Decision, decide
 from precaudit.diagnose.compare.explain import explain
-from precaudit.diagnose.compare.match import boundaries
+from precaudit.diagnose.compare.match import boundaries, models
 from precaudit.diagnose.compare.match.results import pooled
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.split.case import SplitCase
@@ -17,8 +19,13 @@ from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord
 
 
 def compare_runs(a: Run, b: Run) -> ComparisonRecord:
-    case = SplitCase(a, b) if is_split(a, b) else Case(a, b)
-    return _record(case, decide(case.evidence()))
+    if is_split(a, b):
+        case: Case = SplitCase(a, b)
+        return _record(case, decide(case.evidence()))
+    b, renamed = models.in_names_of(a, b)
+    case = Case(a, b)
+    record = _record(case, decide(case.evidence()))
+    return replace(record, evidence=(*record.evidence, *models.described(renamed)))
 
 
 def _record(case: Case, decision: Decision) -> ComparisonRecord:
@@ -54,7 +61,7 @@ def _record(case: Case, decision: Decision) -> ComparisonRecord:
         evidence=(*outcome.evidence, *case.placements(), *remarks.across_parts(a, b, deciding)),
         remedy=outcome.remedy,
         rerun=case.rerun(decision),
-        warnings=(*outcome.warnings, *healed, *unreduced, *remarks.warnings(a, b, steps)),
+        warnings=(*outcome.warnings, *case.warnings, *healed, *unreduced, *remarks.warnings(a, b, steps)),
         values=tuple(result.record() for result in case.results),
         boundaries=tuple(diff.record(scale) for diff in diffs),
         skipped=(*outcome.skipped, *remarks.skipped(a, b, steps)),

@@ -7,6 +7,7 @@ from typing import Any
 
 from precaudit.diagnose.compare.decide import Evidence, decide
 from precaudit.diagnose.compare.match.gaps import Relation
+from precaudit.diagnose.compare.match.models import in_names_of
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.match.start import match_start
 from precaudit.diagnose.compare.split.detect import is_split
@@ -71,7 +72,7 @@ def _same_weights(a: Traces, b: Traces) -> bool:
     runs = Run("a", a), Run("b", b)
     if is_split(*runs):
         return not _start_apart(a, b)
-    relations, seen = match_start(*runs).relations, runs[0].seen(Kind.START)
+    relations, seen = match_start(runs[0], in_names_of(*runs)[0]).relations, runs[0].seen(Kind.START)
     weights = {relation for name, relation in relations.items() if not seen[name][0].buffer}
     return bool(weights) and weights <= {Relation.SAME, Relation.ROUNDED}
 
@@ -154,7 +155,7 @@ def _start_apart(a: Traces, b: Traces) -> bool:
     if is_split(*runs):
         ours, theirs = place(*layouts(*runs)).left
         return not ours.keys().isdisjoint(theirs)
-    relations = match_start(*runs).relations.values()
+    relations = match_start(runs[0], in_names_of(*runs)[0]).relations.values()
     return any(relation not in (Relation.SAME, Relation.REARRANGED) for relation in relations)
 
 

@@ -202,7 +202,7 @@ def test_a_resumed_run_is_paired_with_the_window_of_its_checkpoint(order):
 
 def test_a_resumed_run_without_its_optimizer_state():
     diff = compare(*against_resumed(2, restored=False))
-    assert diff.verdict == "different_inputs" and "optimizer states" in diff.summary
+    assert diff.verdict == "different_inputs" and "exp_avg of up.weight" in diff.difference
 
 
 def test_a_run_from_another_checkpoint_is_not_paired():

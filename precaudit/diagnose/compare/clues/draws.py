@@ -1,16 +1,23 @@
 """Whether a disagreement comes from the random draws."""
 
 import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare.clues.mismatch import Mismatch, touches
 from precaudit.diagnose.compare.decide import Match
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.locate.marks import MarkIndex
+from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
+from precaudit.numerics.formats import get_format
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import COMPILED_GRAPH
+from precaudit.records.values import Kind, Observation
 
 
 def compare(fork: Divergence) -> tuple[Match, Clue | None]:
@@ -36,6 +43,33 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
             ):
                 return Match.UNKNOWN, Clue(Doubt.HOST_DRAW, "", Origin.at(side.run, ref))
     return Match.SAME, None
+
+
+def in_other_formats(run: Run, other: Run) -> Iterator[tuple[Observation, Observation, Relation]]:
+    """The draws of a run that the other makes in another format, each with that one and their relation."""
+    theirs: dict[object, deque[Observation]] = defaultdict(deque)
+    for seen in other.seen(Kind.DRAW).get("", ()):
+        theirs[seen.site.rank, seen.value.shape].append(seen)
+    for seen in run.seen(Kind.DRAW).get("", ()):
+        waiting = theirs[seen.site.rank, seen.value.shape]
+        if waiting and (twin := waiting.popleft()).value.dtype != seen.value.dtype:
+            relation = gaps.relation([seen], [twin])
+            if relation in (Relation.SAME, Relation.ROUNDED, Relation.NEAR):
+                yield seen, twin, relation
+            elif {seen.value.dtype, twin.value.dtype} == {"float16", "bfloat16"}:
+                # Both may be roundings of one draw, which no digest of either can show.
+                yield seen, twin, Relation.NEAR
+
+
+def rounded(fork: Divergence) -> Iterator[Mismatch]:
+    """The draws whose rounding got into the shadows. Each is given as the narrower run has it."""
+    for ours, theirs, relation in in_other_formats(fork.a, fork.b):
+        index = int(get_format(theirs.value.dtype).precision < get_format(ours.value.dtype).precision)
+        side, seen = fork.sides[index], (ours, theirs)[index]
+        if relation is not Relation.SAME and (touches(side.cone, side, [seen]) or side.run.reads):
+            detail = f"{seen.site.op} draws in {ours.value.dtype} in a and in {theirs.value.dtype} in b"
+            remedy = "Draw in fp32 in both runs, and cast the result."
+            yield Mismatch(relation, side, seen, "the random draws", detail, remedy)
 
 
 def from_other_weights(fork: Divergence, run: Run, ref: Ref) -> bool:
@@ -73,11 +107,13 @@ def _own_draws(side: Side, other: Side) -> list[Ref]:
     ours = {ref: node for ref, node in side.run.nodes() if node.role is Role.DRAW}
     theirs = [node for _, node in other.run.nodes() if node.role is Role.DRAW]
     digests = {node.digest for node in ours.values()}, {node.digest for node in theirs}
+    twins = set(side.run.refs(seen for seen, _, _ in in_other_formats(side.run, other.run)))
     # If the other run draws from another distribution, or not at all, that is mathematics.
     return [
         ref
         for ref in sorted(ours)
         if ours[ref].digest not in digests[1]
+        and ref not in twins
         and _could_be_the_same(ours[ref], theirs, digests[0])
         and not _switched_off(side.run, ours[ref], other.run)
     ]

@@ -37,7 +37,7 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
                 for found, gone in zip((*lone, *relevant), (other, seen) * 2, strict=True):
                     found[:] = [s for s in found if s is not gone]
                 if relation is not Relation.SAME:
-                    detail = f"{_described(seen)} is rounded in one run"
+                    detail = f"{_label(sides[1], seen) or _described(seen)} is rounded in one run"
                     yield Mismatch(relation, sides[1], seen, _what(seen), detail)
                 break
     if shuffled or unordered or _shapes(lone[0]) != _shapes(lone[1]):
@@ -53,7 +53,8 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
         if ours:
             same_size = len({sum(seen.value.numel for seen in found) for found in (ours, theirs)}) == 1
             if same_size or touches(sides[1].suspects, sides[1], theirs):
-                detail = f"{_described(theirs[0])}, first read here, holds other values than the one in a"
+                name = _label(sides[1], theirs[0]) or _described(theirs[0])
+                detail = f"{name}, first read here, holds other values than the one in a"
                 relation = Relation.DIFFERENT if same_size else None
                 remedy = _SAME_STATE if theirs[0].site.phase is Phase.OPTIMIZER else SAME_DATA
                 gap = gap_of(ours[0], theirs[0])
@@ -72,6 +73,8 @@ def left_over(fork: Divergence) -> Iterator[Mismatch]:
             side = fork.sides[bool(found[1])]
             detail = f"only run {side.run.label} starts with {what} from before the trace"
             seen = (found[0] or found[1])[0]
+            if label := _label(side, seen):
+                detail += f", such as {label}"
             yield Mismatch(Relation.DIFFERENT, side, seen, f"the starting {what}", detail, remedy)
 
 
@@ -142,6 +145,12 @@ def _same_bags(sides: list[list[Observation]]) -> set[bool]:
 def _what(seen: Observation) -> str:
     """What an optimizer is the first to read is its own."""
     return "the starting optimizer states" if seen.site.phase is Phase.OPTIMIZER else "the data"
+
+
+def _label(side: Side, seen: Observation) -> str | None:
+    """The name of an optimizer's state. Other sources have none."""
+    outputs = (side.run.node(ref).output for ref in side.run.refs([seen]))
+    return next((output for output in outputs if output != "out"), None)
 
 
 def _described(seen: Observation) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from precaudit.diagnose.compare.clues import draws
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.match.runs import Run
@@ -92,9 +93,14 @@ def same_data(fork: Divergence) -> bool:
     ours, theirs = (_read_later(run, fork.step) for run in (fork.a, fork.b))
     if any(ours[kind] != theirs[kind] for kind in ours.keys() & theirs.keys()):
         return False
-    draws = [{node.digest for _, node in run.nodes() if node.role is Role.DRAW} for run in (fork.a, fork.b)]
     unmatched = (part.data for step in fork.all_steps for parts in step.alignment.left for part in parts)
-    return draws[0] == draws[1] and not any(unmatched)
+    return _drawn(fork.a, fork.b) == _drawn(fork.b, fork.a) and not any(unmatched)
+
+
+def _drawn(run: Run, other: Run) -> set[int | None]:
+    """The digests of a run's draws, but for those that the other has in another format."""
+    twins = set(run.refs(seen for seen, _, _ in draws.in_other_formats(run, other)))
+    return {node.digest for ref, node in run.nodes() if node.role is Role.DRAW and ref not in twins}
 
 
 def _read_later(run: Run, step: int) -> dict[tuple, set[int | None]]:

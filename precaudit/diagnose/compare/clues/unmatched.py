@@ -3,8 +3,10 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from precaudit.diagnose.compare.match import alignment, gaps
-from precaudit.diagnose.compare.match.alignment import Match
+from precaudit.diagnose.compare.match.alignment import Match, Part
 from precaudit.diagnose.compare.match.gaps import Vector
 from precaudit.diagnose.compare.match.results import Result, StepResults
 from precaudit.records.values import Kind
@@ -20,7 +22,7 @@ def differing_outputs(step: StepResults) -> list[Result]:
         return found  # decoding goes on with other tokens once rounding has changed one
     for module in dict.fromkeys(part.module for part in step.alignment.left[0]):
         ours, theirs = ([part for part in parts if part.module == module] for parts in step.alignment.left)
-        if not theirs or _is_one_among_the_other(ours, theirs):
+        if not theirs or _shared_rows(ours, theirs):
             continue
         for first, second in zip(ours, theirs, strict=False):
             for name, x, y in Match([first], [second]).observations(Kind.OUTPUT):
@@ -33,10 +35,30 @@ def differing_outputs(step: StepResults) -> list[Result]:
     return found
 
 
-def _is_one_among_the_other(ours: list[alignment.Part], theirs: list[alignment.Part]) -> bool:
-    """Whether one run reads all the other's rows, and further ones."""
+def _shared_rows(ours: list[Part], theirs: list[Part]) -> list[np.ndarray] | None:
+    """If one run reads all the other's rows and further ones: where each run has the shared ones."""
     keys = alignment.row_keys(ours, theirs)
     if keys is None or len(keys[0]) == len(keys[1]):
-        return False
+        return None
     few, many = sorted(keys, key=len)
-    return alignment.shared_rows(few, many)[0] == len(few)
+    if not np.isin(few, many).all():
+        return None
+    return [np.intersect1d(few, key, return_indices=True)[2] for key in keys]
+
+
+def at_shared_rows(step: StepResults) -> list[Result]:
+    """Where one run reads some of the other's rows: the outputs at those rows, if all of them agree."""
+    ours, theirs = step.alignment.left
+    one_model = len({part.module for part in (*ours, *theirs)}) == 1
+    if not (ours and theirs and one_model) or (orders := _shared_rows(ours, theirs)) is None:
+        return []
+    found = []
+    for name, x, y in Match(ours, theirs).observations(Kind.OUTPUT):
+        values = [seen.value for seen in (*x, *y)]
+        if any(value.shadow_rows is None for value in values):
+            continue  # such as a mean, which is over other rows
+        first, second = gaps.stacked(values[: len(x)], orders[0]), gaps.stacked(values[len(x) :], orders[1])
+        if first is None or second is None or not (gap := gaps.between(first, second)).agrees:
+            return []
+        found.append(Result(Kind.OUTPUT, name, step.step, x, y, gap, (first, second), "the rows in common"))
+    return found

@@ -31,7 +31,7 @@ class Run:
         )
         for trace in self.traces.values():
             for seen in trace.observations:
-                step = 0 if seen.kind in (Kind.START, Kind.SOURCE) else seen.site.step
+                step = 0 if seen.kind in (Kind.START, Kind.SOURCE, Kind.DRAW) else seen.site.step
                 self._seen[seen.kind, step][seen.name].append(seen)
 
     @property
@@ -39,7 +39,7 @@ class Run:
         return len(self.traces)
 
     def seen(self, kind: Kind, step: int = 0) -> dict[str, list[Observation]]:
-        """By name, in the order of ranks and then of time. Starting values and sources count as step 0."""
+        """By name, in the order of ranks and then of time. What a run is given counts as step 0."""
         return dict(self._seen.get((kind, step), {}))
 
     def state(self, kind: Kind, name: str, step: int) -> list[Observation]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from precaudit.diagnose.compare import inputs, taint
 from precaudit.diagnose.compare.case import Case
+from precaudit.diagnose.compare.clues import draws
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt
 from precaudit.diagnose.compare.clues.mismatch import Mismatch, touches
 from precaudit.diagnose.compare.clues.sources import differing_sources, left_over
@@ -72,7 +73,7 @@ class SplitCase(Case):
     def _mismatches(self, fork: Divergence) -> list[Mismatch]:
         assert isinstance(fork, SplitDivergence)
         found = [*self._weights(fork), *_arguments(fork), *differing_sources(fork, True), *left_over(fork)]
-        found += inputs.through_python(fork, True)
+        found += [*draws.rounded(fork), *inputs.through_python(fork, True)]
         return [mismatch for mismatch in found if not inputs.made_inside(fork, mismatch)]
 
     def _weights(self, fork: SplitDivergence) -> Iterator[Mismatch]:
