@@ -48,19 +48,23 @@ def extra_cast(a: Run, b: Run, cones: Sequence[set[Ref]], results: list[Result])
 
 
 def _uses(run: Run, cone: set[Ref], results: list[Result], index: int) -> Iterator[tuple[Hashable, Ref]]:
-    """Each use of a value, under the keys by which the other run may know it."""
+    """Each use of a value, under the keys by which the other run may know it.
+
+    Every key holds the value's expression. A run that computes it otherwise, as by adding up the gradients
+    of its ranks, may have rounded the terms instead.
+    """
     expressions = programs.expressions(run)
     for ref in sorted(cone):
         node = run.node(ref)
         if programs.is_step(node):
             given = run.inputs(ref)
             for position, earlier in enumerate(given):
-                # The expression survives a move to another line, and the line a rewriting of what precedes.
+                # One key survives a move to another line, and the other a rewriting of further operands.
                 yield (expressions[ref], position, len(given)), earlier
-                yield (node.site.place, position, len(given)), earlier
+                yield (node.site.place, position, expressions[earlier]), earlier
     for result in results:
         for ref in run.refs((result.a, result.b)[index]):
-            yield (result.kind, result.name), ref
+            yield (result.kind, result.name, expressions[ref]), ref
 
 
 def _passage(run: Run, ref: Ref) -> Passage | None:
