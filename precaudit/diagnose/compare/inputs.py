@@ -11,7 +11,7 @@ from precaudit.diagnose.compare.clues.sources import differing_sources, left_ove
 from precaudit.diagnose.compare.clues.structure import same_program
 from precaudit.diagnose.compare.decide import Match
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
-from precaudit.diagnose.compare.match import alignment, gaps
+from precaudit.diagnose.compare.match import alignment, gaps, padding
 from precaudit.diagnose.compare.match.alignment import Part
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Ref, Run
@@ -194,6 +194,8 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
     for step in fork.steps:
         for match in step.alignment.matches:
             yield from _within_match(fork, match)
+        for match in step.alignment.by_token:
+            yield from _beside_equal_tokens(fork, match)
         left = [
             [p for p in parts if touches(side.cone, side, p.data)]
             for side, parts in zip(fork.sides, step.alignment.left, strict=True)
@@ -230,6 +232,24 @@ def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch
             if seen not in paired and not shared and touches(side.suspects, side, [seen]):
                 detail = f"only run {side.run.label} passes the argument {seen.name}"
                 yield Mismatch(Relation.DIFFERENT, side, seen, "the model's arguments", detail)
+
+
+def _beside_equal_tokens(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch]:
+    """Two calls get the same batch of tokens, and yet another mask or other positions."""
+    first, second, side = match.a[0], match.b[0], fork.sides[1]
+    tokens = padding.tokens(first), padding.tokens(second)
+    if first.past or second.past or tokens[0] is None or tokens[1] is None:
+        return  # a decoding loop computes these arguments, so they are a part of its program
+    if (tokens[0].value.shape, tokens[0].value.digest) != (tokens[1].value.shape, tokens[1].value.digest):
+        return
+    for name, ours, theirs in match.observations(Kind.INPUT):
+        given = ours[0] in first.data and theirs[0] in second.data
+        if given and ours[0].name == theirs[0].name and gaps.comparable(ours[0].value, theirs[0].value):
+            is_other = gaps.relation(ours, theirs) in (Relation.DIFFERENT, Relation.REARRANGED)
+            used = touches(side.cone, side, theirs) or touches(fork.sides[0].cone, fork.sides[0], ours)
+            if is_other and used:
+                detail = f"the tokens are the same, but the argument {name} differs"
+                yield Mismatch(Relation.DIFFERENT, side, theirs[0], "the model's arguments", detail)
 
 
 def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[Part]]) -> Iterator[Mismatch]:

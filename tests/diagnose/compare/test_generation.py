@@ -1,5 +1,7 @@
 """Decoding with a cache against decoding without one, and calls with padding."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,6 +94,17 @@ def test_other_tokens_from_equal_logits_are_not_identical():
     other = {"repetition_penalty": 50.0, "seed": 1, "do_sample": True}
     diff = compare(generated(use_cache=False, do_sample=True), generated(use_cache=True, **other))
     assert diff.verdict == "undetermined" and "other inputs" in diff.summary
+
+
+def test_the_same_tokens_under_another_mask_are_other_inputs():
+    masks = torch.ones_like(PROMPT), LEFT_PADDED
+    runs = [traced(llama().eval(), partial(called_with, attention_mask=mask)) for mask in masks]
+    diff = compare(*runs)
+    assert diff.verdict == "different_inputs" and "attention_mask" in diff.difference
+
+
+def called_with(model, **arguments):
+    model(PROMPT, **arguments)
 
 
 def test_beam_search_reorders_its_cache_and_cannot_be_followed():
