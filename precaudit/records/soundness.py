@@ -268,6 +268,8 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
         return named
     if not pattern.is_noise or op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
         return None
+    if op.source_format and is_16_bit:  # its twin has every term, so noise of this size is a sum's
+        return given if _may_be_a_narrow_sum(op, bound, pattern, given) else None
     for fmt in _HIDDEN if is_torchs_own(op.site.op) else _likeliest_first(op.own.rel):
         # A twin misses only the casts in a branch for one dtype. More than their noise is not theirs.
         if op.source_format and op.own.rel > _FEW_ROUNDINGS * fmt.unit_roundoff:

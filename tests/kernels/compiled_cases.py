@@ -115,6 +115,15 @@ def test_refusals(launch, reason, launches):
     assert not launches
 
 
+def test_blocks_that_are_too_large_in_fp64(monkeypatch):
+    def load(twin, grid):
+        raise triton.OutOfResources(262144, 232448, "shared memory")
+
+    monkeypatch.setattr(CompiledKernel, "__getitem__", load)
+    with pytest.raises(Unsupported, match="too large for the GPU"):
+        run_twin(*CASES["calls"])
+
+
 def test_a_compiled_launch_is_intercepted(monkeypatch, launches):
     real = []
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *args, **kwargs: real.append(args) or "handle")

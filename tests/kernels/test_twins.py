@@ -447,6 +447,34 @@ def test_a_jump_in_some_elements_does_not_hide_sixteen_bits(function):
         assert_accurate(traced_call(lambda: apply(function, x).softmax(1)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_accumulator_in_fp16(dtype):
+    @triton.jit
+    def add_rows(x, out, COUNT: tl.constexpr):
+        columns, total = tl.arange(0, 256), tl.zeros([256], tl.float16)
+        for row in range(COUNT):
+            total += tl.load(x + row * 256 + columns).to(tl.float16)
+        tl.store(out + columns, total)
+
+    x = (20 * torch.rand(600, 256, generator=torch.Generator().manual_seed(0))).to(dtype)
+    with precaudit.trace(quiet=True) as run:
+        add_rows[(1,)](x, torch.empty(256, dtype=dtype), len(x))
+    with pytest.raises(AssertionError, match=r"(computes|running sum) in fp16"):
+        assert_accurate(run)
+
+
+def test_a_backward_kernel_is_blamed_if_the_output_agrees():
+    def run(norm):
+        x = X.clone().requires_grad_()
+        with precaudit.trace(quiet=True) as run:
+            out = precaudit.watch("out", norm(x))
+            precaudit.watch("gradient", torch.autograd.grad(out, x, X.flip(1))[0])
+        return run
+
+    diff = compare(run(rms), run(lambda x: RMSNorm.apply(x, 1e-6, tl.float32, 1)))
+    assert (diff.verdict, diff.origin.op) == ("different_math", "triton.rms_backward")
+
+
 def test_one_wrong_element_of_many_is_found():
     @triton.jit
     def nearly(x, out, SIZE: tl.constexpr):

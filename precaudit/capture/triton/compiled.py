@@ -33,7 +33,11 @@ _twins: "WeakKeyDictionary[Any, dict[Any, tuple[Any, Facts]]]" = WeakKeyDictiona
 
 def run(launch: Launch, arguments: dict[str, Any], ends: int, facts: Facts) -> None:
     twin = compile_twin(launch, arguments, ends, facts, driver.active.get_current_target())
-    twin[(*launch.grid, 1, 1)[:3]](*arguments.values())
+    try:
+        twin[(*launch.grid, 1, 1)[:3]](*arguments.values())
+    except triton.OutOfResources:
+        facts.refusal = "in fp64 its blocks are too large for the GPU; smaller blocks would get a twin"
+        raise
 
 
 def compile_twin(launch: Launch, arguments: dict[str, Any], ends: int, facts: Facts, target: Any) -> Any:

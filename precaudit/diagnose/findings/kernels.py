@@ -155,6 +155,9 @@ def _narrow_inside(flow: Flow, op: OpRecord) -> Iterator[Finding]:
         return
     if judged.by_scalars:
         how, remedy = f"It rounds its scalar arguments to {name}", "If that matters, use the unfused ops."
+    elif op.source_format and op.working_format == name and judged.soundness is Soundness.NARROW:
+        how = f"Its error is noise of the size that a running sum in {name} makes"
+        remedy = "If that matters, make the kernel accumulate in fp32."
     elif op.source_format == name and judged.soundness is Soundness.NARROW:
         how = f"Its source computes in {name}, which is narrower than any of its tensors"
         remedy = f"If that matters, make the kernel compute in {format_name(op)} throughout."

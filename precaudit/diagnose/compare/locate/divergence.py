@@ -301,10 +301,20 @@ class Divergence:
             if change.arguments and len({run.site(ref).place for run, ref in sides}) == 1:
                 settings.append(change)
             elif is_a_launch(run.site(ref).op) and run.inputs(ref):
-                launches.append(change)
+                launches.append((run.site(ref), change))
             else:
                 others.append(change)
-        return [*settings, *launches, *others] if launches else changes
+        if not launches:
+            return changes
+        # A forward kernel that also feeds a result on which the runs agree is less likely than its backward.
+        apart = {id(result) for result in self.now.disagreeing}
+        agreeing = [result for result in self.now.results if id(result) not in apart]
+        cleared = set()  # by site, since one launch has several results
+        for index, run in enumerate((self.a, self.b)):
+            refs = run.refs(seen for result in agreeing for seen in (result.a, result.b)[index])
+            cleared |= {run.site(ref) for ref in run.ancestors(refs)}
+        launches.sort(key=lambda item: item[0] in cleared)
+        return [*settings, *(change for _, change in launches), *others]
 
     def _too_small(self, change: Change) -> bool:
         """Whether its arguments differ only as rounding makes them, which is far less than the gap."""
