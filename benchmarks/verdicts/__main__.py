@@ -2,7 +2,8 @@
 
 Run `python -m benchmarks.verdicts`. It fails on any wrong verdict of either, or if `check_runs` leaves over
 0.5% undetermined, or places under 95% of the bugs in their module, or 90% of those in ports.
-A faulty kernel is placed only with its cause and its run.
+A bug is placed if a suspect is in its module; a faulty kernel only with its cause and its run. It also fails
+if an origin that is stated as certain is in another module.
 """
 
 import argparse
@@ -66,10 +67,19 @@ def _falls_short(title, outcomes, to_place, method):
         f"{title}, {method}. Wrong: {scores['wrong']}. Undetermined: {scores['undetermined']} of "
         f"{len(outcomes)}. Right module: {placed} of {len(bugs)}."
     )
+    found = [outcome.ours[method] for outcome in bugs if outcome.ours[method].answer == "bug"]
+    certain = [answer for answer in found if answer.certain]
+    misled = sum(answer.score == "misplaced" for answer in certain)
+    print(
+        f"  Of {len(found)} bugs found, the origin is in the right module for "
+        f"{sum(answer.first for answer in found)}. Certain: {len(certain)}. Certain and wrong: {misled}."
+    )
+    if scores["wrong"] or misled:
+        return True
     if method == COMPARE:
-        return scores["wrong"] > 0
+        return False
     unsure = scores["undetermined"] > 0.005 * len(outcomes)
-    return scores["wrong"] > 0 or unsure or placed < to_place * len(bugs)
+    return unsure or placed < to_place * len(bugs)
 
 
 if __name__ == "__main__":

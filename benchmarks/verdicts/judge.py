@@ -36,6 +36,10 @@ class Answer:
     score: str
     """One of "right", "misplaced", "undetermined", `WARNED` and "wrong"."""
     said: str
+    certain: bool = False
+    """The origin is the only suspect."""
+    first: bool = False
+    """The origin itself is in the bug's module, and not only another suspect."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,9 @@ def _asked(ask, truth, case):
         return Answer("crash", OTHER, "wrong", traceback.format_exc())
     answer = _answer(comparison, case)
     said = f"{comparison.summary} [{comparison.cause}] {comparison.origin} in {comparison.origin_run}"
-    return Answer(str(comparison.verdict), answer, _score(answer, truth, comparison, case), said)
+    score = _score(answer, truth, comparison, case)
+    first = score == "right" and truth == "bug" and comparison.origin.module == case.module
+    return Answer(str(comparison.verdict), answer, score, said, len(comparison.suspects) == 1, first)
 
 
 def _close(ours, theirs):
@@ -118,7 +124,7 @@ def _score(answer, truth, comparison, case):
 
 
 def _is_placed(comparison, case):
-    if comparison.origin is None or comparison.origin.module != case.module:
+    if case.module not in [site.module for site in comparison.suspects]:
         return False
     if case.faulty_run is None:
         return True

@@ -212,7 +212,8 @@ def assert_equivalent(a: Side, b: Side, *, allow: str | Iterable[str] = ()) -> C
         return result
     lines = [repr(result)]
     if result.origin:
-        lines.append(safe(f"Origin in full: {result.origin}"))
+        title = "First suspect" if len(result.suspects) > 1 else "Origin"
+        lines.append(safe(f"{title} in full: {result.origin}"))
     if differing := [value for value in result.values if not value.agrees and value.shadow_gap is not None]:
         worst = max(differing, key=lambda value: (-value.step, value.shadow_gap))
         allowance = "" if worst.tolerance is None else f"; allowed {worst.tolerance:.3g}"

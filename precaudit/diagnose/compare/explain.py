@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from precaudit.diagnose.compare import taint
 from precaudit.diagnose.compare.case import Case
-from precaudit.diagnose.compare.causes import training
+from precaudit.diagnose.compare.causes import optimizer, table
 from precaudit.diagnose.compare.causes.kernels import wrong_kernel
 from precaudit.diagnose.compare.causes.layouts import naming
 from precaudit.diagnose.compare.clues.clue import Clue, Doubt
@@ -18,6 +18,7 @@ from precaudit.diagnose.compare.remarks import limits
 from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.numerics.formats import find_format
 from precaudit.records.comparison import Basis, Rerun, Verdict
+from precaudit.records.ops import Phase
 
 _OPENINGS = {
     Verdict.IDENTICAL: "Identical",
@@ -56,7 +57,10 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
     match decision.verdict:
         case Verdict.UNDETERMINED if clue:
             remedy = _remedy(clue, case.rerun(decision))
-            return Outcome(_reason(clue), clue.origin, clue.detail, remedy, amplifier=clue.amplifier)
+            seen = clue.detail
+            if fork and clue.doubt is Doubt.ROUNDED_SETTING:
+                seen = optimizer.other_settings(fork) or seen
+            return Outcome(_reason(clue), clue.origin, seen, remedy, amplifier=clue.amplifier)
         case Verdict.IDENTICAL:
             return Outcome("every compared result has the same bits", warnings=_hidden(fork) if fork else ())
         case Verdict.DIFFERENT_INPUTS if case.mismatch:
@@ -68,11 +72,12 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
             found := case.outer.wrong_kernel()
         ):
             return wrong_kernel(*found)
-        case Verdict.DIFFERENT_MATH if isinstance(fork, SplitDivergence):
-            return naming.shown(fork)
         case Verdict.DIFFERENT_MATH if fork:
-            outcome = training.shown(fork)
-            return replace(outcome, evidence=(*outcome.evidence, *limits(fork)))
+            outcome = table.shown(fork)
+            remarks = (
+                naming.remarks(fork, outcome.origin) if isinstance(fork, SplitDivergence) else limits(fork)
+            )
+            return replace(outcome, evidence=(*outcome.evidence, *remarks))
     outcome = _with_padding(case, case.rounding.outcome())
     if decision.basis is Basis.STRUCTURE and clue:
         return _by_structure(outcome, clue, case.rerun(decision))
@@ -128,7 +133,7 @@ def _other_inputs(mismatch: Mismatch) -> Outcome:
 
 
 def _by_structure(outcome: Outcome, clue: Clue, rerun: Rerun | None) -> Outcome:
-    why = clue.detail
+    why, remedy = clue.detail, _remedy(clue, rerun)
     if clue.doubt in (Doubt.ROUNDED_NUMBER, Doubt.ROUNDED_CONSTANT, Doubt.ROUNDED_TABLE) and clue.origin:
         said = (
             f"The shadows are {clue.subject:.1e} apart, which is less than one rounding to fp32. It starts "
@@ -140,6 +145,8 @@ def _by_structure(outcome: Outcome, clue: Clue, rerun: Rerun | None) -> Outcome:
         why = "They were rounded before the trace began."
         reason = f"the program is the same, and {clue.subject}"
         outcome = replace(outcome, reason=reason, origin=clue.origin, difference=clue.detail)
+        if clue.origin and clue.origin.site.phase is Phase.OPTIMIZER:  # a model's reference cannot help
+            remedy = "Save and load the optimizer's state in the format in which it is kept."
     said = (
         f"{why} That voids the shadows, so the verdict rests on both runs executing the same ops with the "
         "same arguments."
@@ -149,7 +156,7 @@ def _by_structure(outcome: Outcome, clue: Clue, rerun: Rerun | None) -> Outcome:
         opening="Rounding, to judge by the ops",
         evidence=(said, *outcome.evidence),
         amplifier=clue.amplifier or outcome.amplifier,
-        remedy=_remedy(clue, rerun),
+        remedy=remedy,
     )
 
 
@@ -161,7 +168,9 @@ def _hidden(fork: Divergence) -> tuple[str, ...]:
     if clue := taint.find(fork, None):
         return (f"The shadows of {apart} differ, which proves nothing: {_reason(clue)}.",)
     origin, difference = origin_of(fork)
-    where = f" It starts at {origin.site}: {difference}." if origin else ""
+    where = ""
+    if origin:
+        where = f" It {'may start' if origin.others else 'starts'} at {origin.site}: {difference}."
     return (
         f"The shadows of {apart} differ: the runs compute different things, and rounding hides it.{where}",
     )

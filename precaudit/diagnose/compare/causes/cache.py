@@ -2,9 +2,11 @@
 
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.locate.origin import origin_of
+from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match.alignment import Part
-from precaudit.diagnose.compare.match.runs import Ref
+from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin, Outcome, other_math
+from precaudit.records.values import Kind
 
 
 def faulty_cache(fork: Divergence) -> Outcome | None:
@@ -13,6 +15,9 @@ def faulty_cache(fork: Divergence) -> Outcome | None:
         return None
     index = int(match.b[0].past > 0)
     side, part = fork.sides[index], (match.a, match.b)[index][0]
+    # A lone token that reads nothing of the prompt before it has lost its cache.
+    if part.cache_readers and not _reads_a_cache(side.run, part, fork.alignment.parts[index]):
+        return None
     position = part.past + (int(match.at[index].columns.min()) if match.at else 0)
     said = f"call {part.call} of run {side.run.label} is the first to differ"
     if fork.first_diff:
@@ -24,7 +29,7 @@ def faulty_cache(fork: Divergence) -> Outcome | None:
     if fork.changes and not match.at:
         said += f"; {difference}"
     elif ref := _suspect(fork, side, part, index):
-        origin = Origin.at(side.run, ref)
+        origin = with_suspects(fork, Origin.at(side.run, ref))
     return other_math(
         "faulty_cache",
         f"the runs part at position {position}, which run {side.run.label} decodes from its cache",
@@ -35,12 +40,38 @@ def faulty_cache(fork: Divergence) -> Outcome | None:
     )
 
 
+def _reads_a_cache(run: Run, part: Part, calls: list[Part]) -> bool:
+    """Whether the call reads what an earlier one computed on the way to its outputs.
+
+    A diffusion loop also goes on from earlier calls, but only from their finished outputs.
+    """
+    read = {earlier for reader in part.cache_readers for earlier in run.inputs(reader)}
+    for call in calls:
+        if call.rank != part.rank or call.call >= part.call:
+            continue
+        outputs = run.refs(seen for found in call.seen[Kind.OUTPUT].values() for seen in found)
+        if not outputs:
+            continue
+        # A cache may be returned too, but then later ops of the call have read it.
+        used = {earlier for ref in run.ancestors(outputs) for earlier in run.inputs(ref)}
+        for ref in read:
+            during = _began(call) < ref[0] <= max(outputs)[0]
+            if during and (ref in used or ref not in outputs):
+                return True
+    return False
+
+
+def _began(part: Part) -> int:
+    """The last node that wrote one of the call's arguments."""
+    return max((seen.node or 0 for seen in part.arguments), default=0)
+
+
 def _suspect(fork: Divergence, side: Side, part: Part, index: int) -> Ref | None:
     """In the innermost module around the first difference: the op that reads the cache, or else its first."""
     if fork.first_diff is None:
         return None
     boundary = (fork.first_diff.a, fork.first_diff.b)[index][0].site.module
-    began = max((seen.node or 0 for seen in part.arguments), default=0)
+    began = _began(part)
     steps = [ref for ref in side.steps if ref[0] > began and boundary.startswith(side.run.site(ref).module)]
     innermost = max((side.run.site(ref).module for ref in steps), key=len, default="")
     inside = [ref for ref in steps if side.run.site(ref).module == innermost]

@@ -1,21 +1,10 @@
-"""Naming why the mathematics differs. A cause is given only where the traces show it."""
+"""Recognising mistakes of a training loop: a wrong mode, stale weights, gradients kept or scaled."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from precaudit.diagnose.compare.causes.cache import faulty_cache
-from precaudit.diagnose.compare.causes.kernels import wrong_in_fp64_too
-from precaudit.diagnose.compare.causes.loss_weights import unequal_loss_weights
-from precaudit.diagnose.compare.causes.missing import missing_gradients
-from precaudit.diagnose.compare.causes.parts import (
-    batch_statistics,
-    clipped_parts,
-    clipped_shards,
-    discarded_parts,
-    shifted_positions,
-)
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of, own_changes
@@ -27,52 +16,6 @@ from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
 
 _MODE_ARGUMENTS = "training", "train", "dropout_p", "use_input_stats"
-
-
-def shown(fork: Divergence) -> Outcome:
-    """The most specific cause that the evidence shows."""
-    causes: tuple[Callable[[Divergence], Outcome | None], ...] = (
-        wrong_in_fp64_too,
-        train_against_eval,
-        _stale_weights,
-        faulty_cache,
-        shifted_positions,
-        batch_statistics,
-        _replicas_differ,
-        unequal_loss_weights,
-        missing_gradients,
-        clipped_parts,
-        clipped_shards,
-        discarded_parts,
-        _not_zeroed,
-        _gradient_scale,
-        _buffers_updated_twice,
-        _watched_scale,
-    )
-    return next(filter(None, (cause(fork) for cause in causes)), None) or _other_ops(fork)
-
-
-def _other_ops(fork: Divergence) -> Outcome:
-    origin, difference = origin_of(fork)
-    if fork.other_arguments:
-        remedy = "Pass the same arguments in both runs."
-        return other_math("different_arguments", "an op has other arguments", origin, difference, remedy)
-    backward = origin is not None and origin.site.phase is Phase.BACKWARD
-    if fork.alignment.split and backward and not fork.changes and fork.first_diff is not fork.top:
-        return Outcome(
-            "a backward pass is not additive, so the parts' gradients do not add up to the whole batch's",
-            origin,
-            difference,
-            "Make that backward linear in its incoming gradient and local to each row, or apply it after "
-            "the gradients are summed.",
-            "non_additive_backward" if fork.first_diff else None,
-        )
-    remedy = "Compare what the two runs compute at that line; everything it reads from other modules agrees."
-    if fork.rewritten:
-        remedy = (
-            "Compare the two versions of that stretch. To narrow it, watch a value inside it in both runs."
-        )
-    return Outcome("the gap would remain in exact arithmetic", origin, difference, remedy)
 
 
 def train_against_eval(fork: Divergence) -> Outcome | None:
@@ -113,7 +56,7 @@ def _mode_dependent(fork: Divergence) -> Iterator[tuple[Run, Ref]]:
                 yield side.run, ref
 
 
-def _stale_weights(fork: Divergence) -> Outcome | None:
+def stale_weights(fork: Divergence) -> Outcome | None:
     for side in fork.sides:
         run = side.run
         newer: dict[Ref, str] = {}
@@ -138,7 +81,7 @@ def _stale_weights(fork: Divergence) -> Outcome | None:
     return None
 
 
-def _replicas_differ(fork: Divergence) -> Outcome | None:
+def replicas_differ(fork: Divergence) -> Outcome | None:
     for result in fork.now.disagreeing:
         copies = [gaps.replicas(seen) if seen else [] for seen in (result.a, result.b)]
         apart = [[i for i, copy in enumerate(side) if _is_other(copy, side[0])] for side in copies]
@@ -171,7 +114,7 @@ def _is_other(copy: gaps.Vector, first: gaps.Vector) -> bool:
     return not gap.agrees and not gap.identical
 
 
-def _not_zeroed(fork: Divergence) -> Outcome | None:
+def not_zeroed(fork: Divergence) -> Outcome | None:
     """One run's gradients are the other's plus its own from the step before."""
     gradients = [result for result in fork.now.of_kind(Kind.GRADIENT) if not result.gap.agrees]
     earlier = {r.name: r for r in fork.steps[-2].of_kind(Kind.GRADIENT)} if len(fork.steps) > 1 else {}
@@ -197,7 +140,7 @@ def _not_zeroed(fork: Divergence) -> Outcome | None:
     return None
 
 
-def _gradient_scale(fork: Divergence) -> Outcome | None:
+def gradient_scale(fork: Divergence) -> Outcome | None:
     factor = fork.gradient_factor
     if factor is None:
         return None
@@ -227,7 +170,7 @@ def _gradient_scale(fork: Divergence) -> Outcome | None:
     )
 
 
-def _watched_scale(fork: Divergence) -> Outcome | None:
+def watched_scale(fork: Divergence) -> Outcome | None:
     """Only a watched value differs, by the ratio of the world sizes."""
     if any(result.kind is not Kind.WATCHED for result in fork.now.disagreeing):
         return None
@@ -270,7 +213,7 @@ _PARTS = (
 _SCALER = "Call scaler.unscale_(optimizer) before using the gradients, and scaler.step(optimizer) to update."
 
 
-def _buffers_updated_twice(fork: Divergence) -> Outcome | None:
+def buffers_updated_twice(fork: Divergence) -> Outcome | None:
     for result in fork.now.disagreeing:
         calls = fork.alignment.counts
         alike = calls[0] * fork.b.ranks == calls[1] * fork.a.ranks or not fork.alignment.split

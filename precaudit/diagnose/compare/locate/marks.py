@@ -45,6 +45,11 @@ class MarkIndex:
         return gaps.amplified(error) + 10 * gaps.FLOOR  # one projection says less than a whole sketch
 
 
+def is_conclusive(op: OpRecord) -> bool:
+    """Whether a twin shows that the results are equal. A sample may miss a fault, and zeros are common."""
+    return bool(op.norm) and op.total is not None and op.total.measured >= math.prod(op.shape)
+
+
 def _is_marked(op: OpRecord) -> bool:
     return op.mark.shadow is not None and math.isfinite(op.mark.shadow)
 

@@ -1,4 +1,4 @@
-"""Choosing among the suspects the one op to point at."""
+"""Choosing among the suspects the op to look at first, and saying how the runs differ there."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,6 +8,7 @@ from dataclasses import replace
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.programs import Change
+from precaudit.diagnose.compare.locate.suspects import bystanders, with_suspects
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, listed
 from precaudit.records.ops import Phase
@@ -18,15 +19,22 @@ _NORM_SETTINGS = "eps", "momentum"
 def origin_of(
     fork: Divergence, prefer: Callable[[str], bool] = lambda op: False
 ) -> tuple[Origin | None, str]:
-    """The op that the suspects point to, and what can be said about it."""
+    """The likeliest op with the other suspects, and what can be said about it."""
+    origin, said = _likeliest(fork, prefer)
+    return origin and with_suspects(fork, origin), said
+
+
+def _likeliest(fork: Divergence, prefer: Callable[[str], bool]) -> tuple[Origin | None, str]:
     if fork.rewritten:
         return _first_unmatched(fork), _candidates(fork)
-    bystanders = _bystanders(fork)
+    innocent = bystanders(fork)
     if changes := own_changes(fork):
         change = changes[0]
         run, ref = (fork.b, change.b) if change.b else (fork.a, change.a)
         assert ref is not None
         said = _arguments(change) if change.arguments else _settings(fork, changes) + _only(fork, changes)
+        if change.arguments and (lone := [each for each in changes if not each.arguments]):
+            said = f"{programs.op_name(run.node(ref))} has {said}; {_only(fork, lone)}"
         twins = [old for old, new in fork.start.modules.names.items() if new == run.site(ref).module]
         if run is fork.a and twins:
             said += f"; b's module for this is {twins[0]}"
@@ -34,7 +42,7 @@ def origin_of(
     for index in (1, 0):
         side = fork.sides[index]
         steps = [ref for ref in side.steps if side.run.site(ref).step == fork.step]
-        steps = [ref for ref in steps if ref not in bystanders[index]] or steps
+        steps = [ref for ref in steps if ref not in innocent[index]] or steps
         steps = [ref for ref in steps if ref in fork.unconfirmed[index]] or steps
         steps = (
             [ref for ref in steps if prefer(side.run.site(ref).op)]
@@ -49,25 +57,19 @@ def origin_of(
 
 
 def own_changes(fork: Divergence) -> list[Change]:
-    """The changes without those of bystanders."""
-    ours, theirs = _bystanders(fork)
-    return [c for c in fork.changes if c.arguments or not (c.a in ours or c.b in theirs)]
-
-
-def _bystanders(fork: Divergence) -> tuple[set[Ref], set[Ref]]:
-    """Suspects that the other run has too, where they are no suspects.
-
-    DDP and FSDP reduce many gradients in one buffer, so each seems to be computed from all the others.
-    """
-    found: tuple[set[Ref], set[Ref]] = set(), set()
-    if fork.first_diff or fork.a.ranks == fork.b.ranks:
-        return found
-    for refs, side, other in zip(found, fork.sides, fork.sides[::-1], strict=True):
-        places = {ref: (node.site.place, node.site.step) for ref, node in other.run.nodes()}
-        cleared = set(places.values()) - {places[ref] for ref in other.suspects}
-        sites = ((ref, side.run.site(ref)) for ref in side.suspects)
-        refs.update(ref for ref, site in sites if (site.place, site.step) in cleared)
+    """Without those of bystanders, and the repeats on other ranks or parts of an op with other arguments."""
+    ours, theirs = bystanders(fork)
+    repeated = set().union(*(_places(fork, change) for change in fork.changes if change.arguments))
+    found = []
+    for change in fork.changes:
+        stands_by = change.a in ours or change.b in theirs
+        if change.arguments or not (stands_by or _places(fork, change) & repeated):
+            found.append(change)
     return found
+
+
+def _places(fork: Divergence, change: Change) -> set[Hashable]:
+    return {(run.label, run.site(ref).place) for run, ref in ((fork.a, change.a), (fork.b, change.b)) if ref}
 
 
 def _settings(fork: Divergence, changes: list[Change]) -> str:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from precaudit.diagnose.compare.causes.layouts.view import View
 from precaudit.diagnose.compare.causes.training import as_written
+from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
@@ -142,6 +143,8 @@ def scaled(fork: SplitDivergence) -> Outcome | None:
             return None
         which = f"the gradient of {listed([result.name for result in results], 3)}"
         factor, origin = factors[0], _maker(view, results[0])
+    # The factor is shown, but not the op that brings it in.
+    origin = origin and with_suspects(fork, origin)
     written, remedy = _counted(view, factor)
     reason = "the gradients differ by one constant factor"
     return other_math("gradient_scale", reason, origin, f"{which} of b is that of a times {written}", remedy)

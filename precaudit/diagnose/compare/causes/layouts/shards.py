@@ -59,7 +59,7 @@ def misplaced(fork: SplitDivergence) -> Outcome | None:
     return other_math(
         "misplaced_elements",
         "a module returns the right numbers in another order",
-        view.origin([view.last(moves or view.suspects)] if view.suspects else []),
+        view.likeliest([view.last(moves or view.suspects)] if view.suspects else []),
         f"{fork.first.what} has the same norms in both runs, but not the same element in each place",
         "Check the order in which shards are gathered or scattered, and that each permutation is undone.",
     )
