@@ -12,6 +12,7 @@ from triton.runtime.autotuner import Autotuner
 def first_configuration():
     """There is no device to time an autotuner's configurations on."""
     Autotuner._bench = lambda self, *args, config, **meta: [self.configs.index(config)] * 3
+    Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
     prune = Autotuner.prune_configs
     Autotuner.prune_configs = lambda self, kwargs: prune(self, kwargs)[:1]
 
