@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from precaudit.experiments.advise import advise as advise
     from precaudit.experiments.budget import budget as budget
     from precaudit.experiments.models import check_models as check_models
+    from precaudit.experiments.outputs import check_outputs as check_outputs
     from precaudit.experiments.parallel.check import check_parallel as check_parallel
     from precaudit.experiments.runs import check_runs as check_runs
     from precaudit.experiments.sweep import sweep as sweep
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "check_parallel": "experiments.parallel.check",
     "check_models": "experiments.models",
+    "check_outputs": "experiments.outputs",
     "check_runs": "experiments.runs",
     "Rounded": "records.rounded",
     "RankError": "errors",

@@ -22,6 +22,7 @@ from precaudit.experiments.running import (
     called_modules_left_alone,
     check_model,
     check_training,
+    device_of,
     fresh_copy,
     left_alone,
     plain_sgd,
@@ -147,7 +148,7 @@ class _Job:
             undo.enter_context(called_modules_left_alone(module))
             undo.enter_context(torch.enable_grad() if self.loss_fn else nullcontext())
             optimizer = self.optimizer(module.parameters()) if self.optimizer and module is not None else None
-            batches = [fresh_copy(self.batch, _device_of(module)) for _ in range(self.steps)]
+            batches = [fresh_copy(self.batch, device_of(module)) for _ in range(self.steps)]
             with tracing:
                 for batch in batches:
                     if optimizer:
@@ -193,9 +194,3 @@ def _cast(leaf: Any, dtype: torch.dtype) -> Any:
 def _dtype_of(module: nn.Module | None) -> torch.dtype | None:
     tensors = (*module.parameters(), *module.buffers()) if module is not None else ()
     return next((t.dtype for t in tensors if t.is_floating_point() and t.dtype.itemsize > 1), None)
-
-
-def _device_of(module: nn.Module | None) -> torch.device | None:
-    """None also for a model that is spread over several."""
-    devices = {t.device for t in module.parameters()} if module is not None else set()
-    return devices.pop() if len(devices) == 1 else None

@@ -62,6 +62,12 @@ def run_model(model: Callable[..., Any], batch: Any, loss_fn: LossFn | None = No
     return loss
 
 
+def device_of(module: nn.Module | None) -> torch.device | None:
+    """None also for a model that is spread over several."""
+    devices = {t.device for t in module.parameters()} if module is not None else set()
+    return devices.pop() if len(devices) == 1 else None
+
+
 def fresh_copy(batch: Any, device: torch.device | None = None) -> Any:
     """The batch with its own tensors, so that a run can neither change them nor give them gradients."""
 

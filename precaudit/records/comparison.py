@@ -50,6 +50,8 @@ class Basis(StrEnum):
     SHADOWS = "shadows"
     STRUCTURE = "structure"
     """The shadows could not decide, but both runs executed the same program."""
+    MAGNITUDE = "magnitude"
+    """Of `check_outputs`: only the size of another runtime's error is known."""
     NONE = "none"
 
 

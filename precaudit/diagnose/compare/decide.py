@@ -116,5 +116,16 @@ def decide(e: Evidence) -> Decision:
     return next(decision for fits, decision in rows if fits)
 
 
+def decide_by_magnitude(
+    *, same_bits: bool, has_yardstick: bool, within: bool, far_beyond: bool, narrow: bool
+) -> Verdict:
+    """For another runtime's arrays, whose error is held against PyTorch's own."""
+    if same_bits and not narrow:
+        return Verdict.IDENTICAL
+    if has_yardstick and within:
+        return Verdict.REDUCED_PRECISION if narrow else Verdict.REDUCTION_ORDER
+    return Verdict.DIFFERENT_MATH if has_yardstick and far_beyond else Verdict.UNDETERMINED
+
+
 def _undetermined(ground: Ground) -> Decision:
     return Decision(Verdict.UNDETERMINED, Basis.NONE, ground)

@@ -1,0 +1,172 @@
+"""Comparing with a runtime that was not traced, by the size of its error alone."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from precaudit.diagnose.compare.decide import decide_by_magnitude
+from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, ValueGap, Verdict
+from precaudit.records.graph import Role
+from precaudit.records.ops import Site
+from precaudit.records.trace import TraceRecord
+from precaudit.records.values import Kind
+
+FEW = 4
+"""Sound kernels differ by their order of sums and by which intermediates they round, within this factor."""
+_FAR = 30
+"""One running sum of 16,384 terms errs about this many times as much as a blocked one."""
+_NO_DIGITS = 0.1
+"""If PyTorch itself is off by this much, its error is no yardstick."""
+_WEAKER = (
+    "This rests on the size of the error alone, which is weaker evidence than a shadow's: nothing inside the "
+    "other runtime was seen."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """One array. Sizes are L2 norms, and errors are against the model's shadow."""
+
+    name: str
+    module: str | None
+    elements: int
+    size: float
+    gap: float
+    """Between the array and PyTorch's result."""
+    error: float
+    own_error: float
+    """PyTorch's."""
+    yardstick: float
+    """The same, or what storing the array's dtype loses where that is more."""
+    peak: float
+    peak_yardstick: float
+    """Of the largest element. One wrong token among thousands shows only here."""
+    beyond: int
+    first_beyond: tuple[tuple[int, ...], ...]
+    is_narrow: bool
+
+    @property
+    def excess(self) -> float:
+        """How many times the yardstick its error is. The largest element varies twice as much as the norm."""
+        return max(_ratio(self.error, self.yardstick), _ratio(self.peak, 2 * self.peak_yardstick))
+
+    @property
+    def far(self) -> float:
+        """Of `n` elements, a yardstick is `k` times too small by luck once in `k^n`: here, in 10,000."""
+        return max(_FAR, FEW * 10 ** (4 / self.elements))
+
+
+def compare(
+    trace: TraceRecord,
+    results: Sequence[Measured],
+    mode: str,
+    narrower: Iterable[tuple[str, Sequence[Measured]]],
+    skipped: Sequence[str],
+) -> ComparisonRecord:
+    """`narrower` gives the same measurements in other modes, and is read only if it is needed."""
+    blind = _why_blind(trace, results)
+    beyond = [result for result in results if result.excess > FEW]
+    far = [result for result in beyond if result.excess > result.far]
+    verdict = decide_by_magnitude(
+        same_bits=not any(result.gap for result in results),
+        has_yardstick=blind is None,
+        within=not beyond,
+        far_beyond=bool(far),
+        narrow=mode != "fp32" or any(result.is_narrow for result in results),
+    )
+    is_rounding = verdict in EQUIVALENT
+    worst = next(iter(far or beyond), max(results, key=lambda result: result.excess))
+    explaining = None if is_rounding or blind else _explaining(narrower)
+    origin = _last_op_of(trace, worst.module) if verdict is Verdict.DIFFERENT_MATH else None
+    hidden = _ratio(FEW * results[-1].yardstick, results[-1].size)
+    return ComparisonRecord(
+        verdict=verdict,
+        basis={Verdict.IDENTICAL: Basis.BITS, Verdict.UNDETERMINED: Basis.NONE}.get(verdict, Basis.MAGNITUDE),
+        summary=_summary(verdict, worst, mode, blind, explaining),
+        origin=origin,
+        origin_run="a" if origin else None,
+        suspects=(origin,) if origin else (),
+        difference=_leap(results, worst) if origin else None,
+        evidence=() if verdict is Verdict.IDENTICAL else (*_where(worst), _WEAKER),
+        remedy=None if is_rounding else _remedy(worst, blind, explaining),
+        values=tuple(map(_value, results)),
+        skipped=tuple(f"{name or 'the array'}, which holds integers" for name in skipped),
+        resolution=hidden if is_rounding and verdict is not Verdict.IDENTICAL else None,
+    )
+
+
+def _why_blind(trace: TraceRecord, results: Sequence[Measured]) -> str | None:
+    """Why PyTorch's own error says nothing about another runtime's."""
+    if draw := next((node for node in trace.nodes.values() if node.role is Role.DRAW), None):
+        return f"the model draws random numbers in {draw.site.op}, which another runtime draws otherwise"
+    if trace.unaudited:
+        return f"{trace.unaudited[0].site.op} has no shadow: {trace.unaudited[0].reason}"
+    if lost := next((result for result in results if result.yardstick > _NO_DIGITS * result.size), None):
+        return f"PyTorch's own {lost.name} is off by {_ratio(lost.yardstick, lost.size):.0%}"
+    return None
+
+
+def _explaining(narrower: Iterable[tuple[str, Sequence[Measured]]]) -> str | None:
+    return next((mode for mode, results in narrower if all(result.excess <= FEW for result in results)), None)
+
+
+def _last_op_of(trace: TraceRecord, module: str | None) -> Site | None:
+    if module is None:
+        return None
+    sites = (node.site for node in reversed(trace.nodes.values()) if node.role is Role.COMPUTE)
+    return next((site for site in sites if f"{site.module}.".startswith(f"{module}.")), None)
+
+
+def _summary(verdict: Verdict, worst: Measured, mode: str, blind: str | None, explaining: str | None) -> str:
+    if verdict is Verdict.IDENTICAL:
+        return "Identical: every array has the values that PyTorch gives."
+    if blind:
+        return f"Undetermined: {blind}."
+    times = f"{worst.excess:.1f}" if worst.excess < 10 else f"{worst.excess:,.0f}"
+    size = f"the error of {worst.name} is {times} times PyTorch's own in {mode}"
+    if math.isinf(worst.error):
+        size = f"{worst.name} is finite in other places than PyTorch's"
+    if verdict in EQUIVALENT:
+        return f"No more than rounding, by its size: {size}."
+    opening = "Undetermined" if verdict is Verdict.UNDETERMINED else f"Not {mode} rounding"
+    return f"{opening}: {size}." + (f" Arithmetic in {explaining} would explain that." if explaining else "")
+
+
+def _leap(results: Sequence[Measured], worst: Measured) -> str:
+    earlier = results[: results.index(worst)]
+    if not earlier:
+        return f"{worst.name} is the first array given, so the difference lies in it or before it"
+    return f"the error leaps after {earlier[-1].name}, in {worst.name} or between the two"
+
+
+def _where(worst: Measured) -> Iterator[str]:
+    if 0 < worst.beyond < worst.elements / 2:
+        indices = ", ".join(str(list(index)) for index in worst.first_beyond)
+        more = " and more" if worst.beyond > len(worst.first_beyond) else ""
+        yield f"{worst.beyond:,} of its {worst.elements:,} elements are beyond rounding: at {indices}{more}."
+
+
+def _remedy(worst: Measured, blind: str | None, explaining: str | None) -> str:
+    if blind:
+        return "Put the model in eval mode, or give an array from before that point."
+    steps = []
+    if explaining:
+        names = "TF32 or fp16" if explaining == "tf32" else explaining
+        steps.append(f'If the other runtime computes in {names}, pass mode="{explaining}".')
+    if worst.module is None:
+        steps.append("To place the difference, add its intermediate results under their modules' names.")
+    else:
+        steps.append(f"Compare what the other runtime computes for {worst.module} with the model's code.")
+    return " ".join(steps)
+
+
+def _value(result: Measured) -> ValueGap:
+    gap, own, theirs = (_ratio(x, result.size) for x in (result.gap, result.own_error, result.error))
+    agrees = result.excess <= FEW
+    return ValueGap(Kind.WATCHED, result.name, 0, gap, None, None, own, theirs, result.size, not gap, agrees)
+
+
+def _ratio(top: float, bottom: float) -> float:
+    if not top:
+        return 0.0
+    return top / bottom if 0 < bottom < math.inf else math.inf

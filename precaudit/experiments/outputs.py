@@ -1,0 +1,159 @@
+"""`check_outputs`: another runtime's arrays, held against the model's shadow and PyTorch's own error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precaudit.api.compare import Comparison
+from precaudit.api.trace import Trace, trace
+from precaudit.capture.observe.models import leaves
+from precaudit.diagnose.compare import magnitude
+from precaudit.diagnose.compare.magnitude import Measured
+from precaudit.emulate.modes import get_mode
+from precaudit.emulate.precision import precision
+from precaudit.errors import UsageError
+from precaudit.experiments.arrays import named_arrays
+from precaudit.experiments.errors import error_of, index_of, norm
+from precaudit.experiments.running import (
+    called_modules_left_alone,
+    check_model,
+    device_of,
+    fresh_copy,
+    left_alone,
+    run_model,
+)
+from precaudit.numerics.formats import format_of
+from precaudit.numerics.rounding import round_to
+from precaudit.report.text import listed
+
+_NARROWER = {"fp32": ("tf32", "bf16"), "tf32": ("bf16",), "fp16": ("bf16",), "bf16": ()}
+"""The modes to try if `mode` does not explain a gap. fp16 errs about as much as TF32."""
+_INDICES_SHOWN = 8
+
+
+def check_outputs(model: Callable[..., Any], batch: Any, outputs: Any, *, mode: str = "fp32") -> Comparison:
+    """Tell whether another runtime, such as ONNX Runtime or a port, is further off than rounding explains.
+
+    `model` is called on `batch`, as by `check_models`, and is run a. Run b is `outputs`: an array, a
+    structure like the model's output, or the path of a `.npy`, `.npz` or `.safetensors` file. A key that
+    names one of the model's modules gives that module's output, by which a difference is placed.
+
+    The yardstick is the error that PyTorch itself makes in `mode`. Nothing inside the other runtime is seen,
+    so a bug that is no larger than that passes; `resolution` says how large one could be.
+
+    >>> import torch, precaudit
+    >>> _ = torch.manual_seed(0)
+    >>> model, x = torch.nn.Linear(16, 8), torch.randn(32, 16)
+    >>> weight, bias = (parameter.detach().numpy() for parameter in model.parameters())
+    >>> print(precaudit.check_outputs(model, x, (x.numpy()[:, None] * weight).sum(2) + bias).verdict)
+    reduction_order
+    >>> print(precaudit.check_outputs(model, x, x.numpy() @ weight.T).verdict)  # it forgets the bias
+    different_math
+    """
+    if not callable(model) or isinstance(model, type):
+        raise UsageError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")
+    if isinstance(model, nn.Module):
+        check_model(model)
+    mode, theirs = get_mode(mode).name, named_arrays(outputs)
+    run, results = _traced(model, batch, theirs, mode)
+    narrower = ((other, _traced(model, batch, theirs, other)[1]) for other in _NARROWER[mode])
+    skipped = [name for name, tensor in theirs.items() if not tensor.is_floating_point()]
+    record = magnitude.compare(run.record, results, mode, narrower, skipped)
+    return Comparison(**vars(record))
+
+
+@dataclass
+class _Ours:
+    real: Tensor
+    shadow: Tensor
+    module: str | None
+
+
+def _traced(
+    model: Callable[..., Any], batch: Any, theirs: dict[str, Tensor], mode: str
+) -> tuple[Trace, list[Measured]]:
+    """The arrays' errors beside PyTorch's, in the order in which the model makes them."""
+    module = model if isinstance(model, nn.Module) else None
+    ours: dict[str, _Ours] = {}
+    tracing = trace(module, quiet=True)
+
+    def keep(name: str, tensor: Tensor, owner: str | None) -> None:
+        if name in theirs and tensor.is_floating_point():
+            ours[name] = _Ours(tensor.detach().to("cpu", copy=True), tracing.shadow(tensor).cpu(), owner)
+
+    def hook(name: str) -> Callable[..., None]:
+        def leaving(part: nn.Module, args: Any, output: Any) -> None:
+            if name in ours:
+                raise UsageError(f"the module {name!r} is called more than once, so its output is ambiguous")
+            floating = [tensor for _, tensor in leaves(output) if tensor.is_floating_point()]
+            if floating:
+                keep(name, floating[0], name)
+
+        return leaving
+
+    with ExitStack() as undo:
+        undo.enter_context(left_alone(nn.Module() if module is None else module, model))
+        undo.enter_context(called_modules_left_alone(module))
+        for name, part in module.named_modules() if module is not None else ():
+            if name and name in theirs:
+                undo.enter_context(part.register_forward_hook(hook(name)))
+        given = fresh_copy(batch, device_of(module))
+        with torch.no_grad(), precision(mode), tracing:
+            returned = dict(leaves(run_model(model, given)))
+            for name, tensor in _also_by_position(returned):
+                keep(name, tensor, None)
+    floating = [name for name, tensor in theirs.items() if tensor.is_floating_point()]
+    if not floating:
+        raise UsageError("outputs holds only integers; give the logits from which they were chosen")
+    if unknown := [name for name in floating if name not in ours]:
+        known = listed([repr(name) for name in returned if name]) or "a single tensor"
+        raise UsageError(
+            f"{listed([repr(name) for name in unknown])} in outputs is no floating-point output of the model, "
+            f"and no module that it calls. The model returns {known}"
+        )
+    return tracing, [_measured(name, found, theirs[name]) for name, found in ours.items()]
+
+
+def _also_by_position(returned: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """A runtime gives a list where the model has names, and a bare array stands for the first output."""
+    for position, (name, tensor) in enumerate(returned.items()):
+        yield name, tensor
+        if str(position) not in returned:
+            yield str(position), tensor
+        if position == 0 and name:
+            yield "", tensor
+
+
+def _measured(name: str, ours: _Ours, theirs: Tensor) -> Measured:
+    if theirs.shape != ours.real.shape:
+        raise UsageError(
+            f"{name or 'the array'} has the shape {tuple(theirs.shape)}, and the model gives "
+            f"{tuple(ours.real.shape)}"
+        )
+    stored = format_of(theirs.dtype)
+    if stored is None or not theirs.numel():
+        raise UsageError(f"{name or 'the array'} is empty or of {theirs.dtype}, which cannot be checked")
+    error, true = error_of(theirs, ours.shadow)
+    own = error_of(ours.real, ours.shadow)[0]
+    # The other runtime has to store its result, in a dtype that may be narrower than PyTorch's.
+    yardstick = torch.maximum(own.abs(), (round_to(true, stored) - true).abs())
+    beyond = (error.abs() > magnitude.FEW * yardstick.max()).flatten().nonzero()[:, 0]
+    return Measured(
+        name=name or "output",
+        module=ours.module,
+        elements=theirs.numel(),
+        size=norm(true),
+        gap=norm(error_of(theirs, ours.real.double())[0]),
+        error=norm(error),
+        own_error=norm(own),
+        yardstick=norm(yardstick),
+        peak=float(error.abs().max()),
+        peak_yardstick=float(yardstick.max()),
+        beyond=len(beyond),
+        first_beyond=tuple(index_of(int(position), error) for position in beyond[:_INDICES_SHOWN]),
+        is_narrow=min(theirs.element_size(), ours.real.element_size()) < 4,
+    )
