@@ -16,7 +16,7 @@ from precaudit.errors import UsageError
 
 
 def named_arrays(outputs: Any) -> dict[str, Tensor]:
-    """By their path in `outputs`, such as "logits" or "hidden_states.2". A bare array's is ""."""
+    """By their path in `outputs`, such as "hidden_states.2", or else by `position`."""
     if isinstance(outputs, (str, os.PathLike)):
         outputs = _read(Path(outputs))
     found = dict(leaves(_as_tensors(outputs)))
@@ -25,7 +25,13 @@ def named_arrays(outputs: Any) -> dict[str, Tensor]:
             "outputs must be an array, a list or a dict of arrays, or a .npy, .npz or .safetensors "
             f"file; this {type(outputs).__name__} holds no array"
         )
-    return {name: tensor.detach().cpu() for name, tensor in found.items()}
+    # A list's "0" would pass for the name of a module.
+    names = found if isinstance(outputs, Mapping) else map(position, range(len(found)))
+    return {name: tensor.detach().cpu() for name, tensor in zip(names, found.values(), strict=True)}
+
+
+def position(index: int) -> str:
+    return f"output {index}"
 
 
 def _as_tensors(value: Any) -> Any:
@@ -52,7 +58,9 @@ def _read(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            # `np.savez(path, a, b)` names its arrays arr_0 and arr_1.
-            return loaded if suffix == ".npy" else {key.removeprefix("arr_"): loaded[key] for key in loaded}
+            if suffix == ".npy":
+                return loaded
+            is_list = all(key.startswith("arr_") for key in loaded)  # as `np.savez(path, a, b)` names them
+            return list(loaded.values()) if is_list else dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error

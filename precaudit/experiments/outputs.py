@@ -1,6 +1,6 @@
 """`check_outputs`: another runtime's arrays, held against the model's shadow and PyTorch's own error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from precaudit.diagnose.compare.magnitude import Measured
 from precaudit.emulate.modes import get_mode
 from precaudit.emulate.precision import precision
 from precaudit.errors import UsageError
-from precaudit.experiments.arrays import named_arrays
+from precaudit.experiments.arrays import named_arrays, position
 from precaudit.experiments.errors import error_of, index_of, norm
 from precaudit.experiments.running import (
     called_modules_left_alone,
@@ -104,46 +104,36 @@ def _traced(
         given = fresh_copy(batch, device_of(module))
         with torch.no_grad(), precision(mode), tracing:
             returned = dict(leaves(run_model(model, given)))
-            for name, tensor in _also_by_position(returned):
+            for index, (name, tensor) in enumerate(returned.items()):
                 keep(name, tensor, None)
+                keep(position(index), tensor, None)
     floating = [name for name, tensor in theirs.items() if tensor.is_floating_point()]
     if not floating:
         raise UsageError("outputs holds only integers; give the logits from which they were chosen")
     if unknown := [name for name in floating if name not in ours]:
         known = listed([repr(name) for name in returned if name]) or "a single tensor"
         raise UsageError(
-            f"{listed([repr(name) for name in unknown])} in outputs is no floating-point output of the model, "
+            f"{listed([repr(name) for name in unknown])} in outputs is no floating-point output, "
             f"and no module that it calls. The model returns {known}"
         )
     return tracing, [_measured(name, found, theirs[name]) for name, found in ours.items()]
 
 
-def _also_by_position(returned: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A runtime gives a list where the model has names, and a bare array stands for the first output."""
-    for position, (name, tensor) in enumerate(returned.items()):
-        yield name, tensor
-        if str(position) not in returned:
-            yield str(position), tensor
-        if position == 0 and name:
-            yield "", tensor
-
-
 def _measured(name: str, ours: _Ours, theirs: Tensor) -> Measured:
     if theirs.shape != ours.real.shape:
         raise UsageError(
-            f"{name or 'the array'} has the shape {tuple(theirs.shape)}, and the model gives "
-            f"{tuple(ours.real.shape)}"
+            f"{name} has the shape {tuple(theirs.shape)}, and the model gives {tuple(ours.real.shape)}"
         )
     stored = format_of(theirs.dtype)
     if stored is None or not theirs.numel():
-        raise UsageError(f"{name or 'the array'} is empty or of {theirs.dtype}, which cannot be checked")
+        raise UsageError(f"{name} is empty or of {theirs.dtype}, which cannot be checked")
     error, true = error_of(theirs, ours.shadow)
     own = error_of(ours.real, ours.shadow)[0]
     # The other runtime has to store its result, in a dtype that may be narrower than PyTorch's.
     yardstick = torch.maximum(own.abs(), (round_to(true, stored) - true).abs())
     beyond = (error.abs() > magnitude.FEW * yardstick.max()).flatten().nonzero()[:, 0]
     return Measured(
-        name=name or "output",
+        name=name,
         module=ours.module,
         elements=theirs.numel(),
         size=norm(true),

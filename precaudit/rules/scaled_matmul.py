@@ -21,7 +21,7 @@ def _up(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def _unswizzled(scale: Tensor, rows: int, blocks: int) -> Tensor:
+def unswizzled(scale: Tensor, rows: int, blocks: int) -> Tensor:
     """cuBLAS keeps block scales in tiles of 128 rows by 4 blocks, each stored as [32, 4, 4]."""
     down, across = _up(rows, 128), _up(blocks, 4)
     if scale.numel() != down * across * 512:
@@ -39,7 +39,7 @@ def _decoded(rows: Tensor, scale: Tensor, recipe: int, swizzled: bool) -> Tensor
     if recipe == _128X128:  # [blocks, rows / 128], with the blocks padded to a multiple of four
         scale = scale.T[:, :blocks].repeat_interleave(128, 0)[:count]
     elif swizzled:
-        scale = _unswizzled(scale, count, blocks)
+        scale = unswizzled(scale, count, blocks)
     if scale.shape != (count, blocks):
         raise Unsupported(_UNKNOWN)
     return rows * scale.repeat_interleave(_BLOCK[recipe], 1)[:, :terms]

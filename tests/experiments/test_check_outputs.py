@@ -82,6 +82,13 @@ def test_outputs_by_name_or_by_position_and_integers_left_out():
     assert diff.skipped == ("best, which holds integers",)
 
 
+def test_a_lists_positions_are_not_the_names_of_modules():
+    model = torch.nn.Sequential(torch.nn.Linear(24, 24), torch.nn.Tanh())
+    hidden, out = model[0](X).detach().numpy(), model(X).detach().numpy()
+    for outputs in ([out], {"0": hidden, "1": out}):
+        assert precaudit.check_outputs(model, X, outputs).verdict == "identical"
+
+
 def test_a_model_that_draws_has_no_yardstick_and_is_left_as_it_was():
     model = net(norm=True, dropout=0.5)
     state, before = torch.get_rng_state(), copy.deepcopy(model.state_dict())

@@ -10,7 +10,9 @@ from as_loaded import ROUNDING, GroupedLinear, PackedLinear, answer, mlp, rows, 
 from common import traced_call
 from torchao import quantization as ao
 from torchao.float8 import convert_to_float8_training
+from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+from torchao.quantization.quantize_.common import KernelPreference
 
 from precaudit import check_models, compare
 
@@ -238,3 +240,15 @@ def test_floats_on_the_grid_of_an_unknown_scheme():
 
 def test_int8_against_bf16_of_the_same_original():
     assert answer(check_models(mlp().bfloat16(), quantised("int8"), rows())) == ROUNDING
+
+
+@pytest.mark.parametrize(("halved", "verdict"), [(False, "reduced_precision"), (True, "different_inputs")])
+def test_mxfp8_whose_scales_are_stored_in_tiles(halved, verdict):
+    model, narrow = mlp().bfloat16(), mlp().bfloat16()
+    config = MXDynamicActivationMXWeightConfig(kernel_preference=KernelPreference.EMULATED)
+    ao.quantize_(narrow, config, lambda module, name: name == "2")
+    if halved:
+        narrow[2].weight.scale.view(torch.uint8).view(-1)[0] -= 1
+    with torch.no_grad():
+        diff = check_models(model, narrow, rows().bfloat16())
+    assert (diff.verdict, diff.origin.module) == (verdict, "2")

@@ -182,7 +182,7 @@ class Audit:
                 shadow = None if provenance.own_only else memory.peek(real, state)
                 state.whole = own.record(self.site, key, name, shadow, self.given)
             elif (
-                reference.is_recorded(name, real, rule)
+                self._is_recorded(name, real)
                 and self.call.get("output_mask") is None
                 and not (rule.outputs or self.patching or self.reshaped)
             ):
@@ -258,8 +258,14 @@ class Audit:
         # A copy into a buffer that is filled piece by piece may land on whatever was in memory.
         return target.is_floating_point() and not state.blank and not (state.patchy and self.rule.moves)
 
+    def _is_recorded(self, name: str, real: Tensor) -> bool:
+        """MX scales are powers of two, with no digits to measure, and rearranging them is exact."""
+        if real.dtype is torch.float8_e8m0fnu and self.rule.moves and self._same_dtype([real]):
+            return False
+        return reference.is_recorded(name, real, self.rule)
+
     def _measure(self, results: dict[str, Tensor]) -> OwnError | None:
-        recorded = [name for name, real in results.items() if reference.is_recorded(name, real, self.rule)]
+        recorded = [name for name, real in results.items() if self._is_recorded(name, real)]
         if not recorded:
             return None
         own = self.own or self._new_own(results)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from torch import Tensor
 from precaudit.capture.shadow.losses import Losses, integer_format, losses_of
 from precaudit.numerics.formats import format_of
 from precaudit.rules.quantization import unpacked_int4
+from precaudit.rules.registry import Unsupported
+from precaudit.rules.scaled_matmul import unswizzled
 
 _SAMPLE = 1 << 14
+_MX_BLOCK = 32
 
 
 class Fit(NamedTuple):
@@ -34,7 +38,10 @@ def is_readable(stored: Tensor, original: Tensor, others: Sequence[Tensor]) -> b
     """Whether a failure to fit says something: one level for each weight, in order, and scales in sight."""
     if _int4_scales(stored, original, others) is not None:
         return True
-    scaled = any(t.is_floating_point() and next(_spread(t, original), None) is not None for t in others)
+    # Beside one-byte scales in a layout that is not known, a bias must not pass for the scales.
+    scales = [t for t in others if t.is_floating_point() and t.dtype.itemsize == 1]
+    scales = scales or [t for t in others if t.is_floating_point()]
+    scaled = any(next(_spread_scales(scale, original), None) is not None for scale in scales)
     return scaled and resembles(stored, original)
 
 
@@ -61,7 +68,7 @@ def fit_stored(stored: Tensor, original: Tensor, others: Sequence[Tensor], unit:
         return None
     scales = [t for t in others if t.is_floating_point() and t.double().ne(0).all()]
     for (levels, back), scale in product(_layouts(stored, weight), scales):
-        for spread in _spread(scale.double(), weight):
+        for spread in _spread_scales(scale, weight):
             for step in (spread, 1 / spread):
                 for zero, used in _zero_points(step, [t for t in others if t is not scale], weight):
                     if fit := _checked(levels, weight, step, zero, unit, (scale, *used)):
@@ -85,6 +92,20 @@ def _layouts(stored: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, bool]]:
     yield stored.reshape(weight.shape), False
     if stored.shape == weight.shape[::-1] and stored.dim() == 2:
         yield stored.t(), True
+
+
+def _spread_scales(scale: Tensor, weight: Tensor) -> Iterator[Tensor]:
+    """The one-byte scales of MX formats are for blocks of 32, in rows or in cuBLAS's tiles."""
+    if scale.dtype.itemsize > 1:
+        yield from _spread(scale.double(), weight)
+        return
+    rows, columns = len(weight), weight[0].numel()
+    blocks = math.ceil(columns / _MX_BLOCK)
+    grids = [scale.double().reshape(rows, blocks)] if scale.numel() == rows * blocks else []
+    with suppress(Unsupported):
+        grids.append(unswizzled(scale.double(), rows, blocks))
+    for grid in grids:
+        yield grid.repeat_interleave(_MX_BLOCK, 1)[:, :columns]
 
 
 def _spread(small: Tensor, weight: Tensor) -> Iterator[Tensor]:

@@ -90,7 +90,7 @@ def compare(
         evidence=() if verdict is Verdict.IDENTICAL else (*_where(worst), _WEAKER),
         remedy=None if is_rounding else _remedy(worst, blind, explaining),
         values=tuple(map(_value, results)),
-        skipped=tuple(f"{name or 'the array'}, which holds integers" for name in skipped),
+        skipped=tuple(f"{name}, which holds integers" for name in skipped),
         resolution=hidden if is_rounding and verdict is not Verdict.IDENTICAL else None,
     )
 
