@@ -82,6 +82,10 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+"""Context: as inside any kernel. The sparse ones assert that they are."""
+
+
 @contextmanager
 def autograd_restored() -> Iterator[None]:
     """Let autograd record inside a dispatch mode, where torch has switched it off."""

@@ -55,6 +55,10 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def sparse_indices(tensor: Tensor) -> Tensor:
+    return tensor._indices()
+
+
 def local_part(tensor: Tensor) -> tuple[Tensor, tuple[int, ...] | None]:
     """The plain tensor behind a DTensor or a pending collective, and a shard's index in the whole.
 

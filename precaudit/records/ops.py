@@ -313,14 +313,14 @@ def most_by_order(terms: int) -> float:
 class Unaudited(Record):
     """Something that could not be checked, at the first place where it happened.
 
-    Ops on sparse tensors, for example, still run but are not measured:
+    An op that changes a sparse tensor in place, for example, still runs but is not measured:
 
     >>> import torch, precaudit
     >>> sparse = torch.eye(3).to_sparse()
     >>> with precaudit.trace(quiet=True) as run:
-    ...     y = sparse * 2
+    ...     sparse *= 2
     >>> [(gap.site.op, "sparse" in gap.reason) for gap in run.unaudited]
-    [('aten.mul', True)]
+    [('aten.mul_', True)]
     """
 
     site: Site

@@ -21,6 +21,7 @@ from precaudit.rules import (  # noqa: F401  (importing a family registers its r
     scaled_matmul,
     scatter,
     softmax,
+    sparse,
     sync_batch_norm,
 )
 from precaudit.rules.call import Signature

@@ -29,9 +29,10 @@ from precaudit.emulate import state as emulation
 from precaudit.emulate.emulator import is_emulated
 from precaudit.records.graph import Role
 from precaudit.records.ops import DRAWN_FROM, IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
+from precaudit.rules import sparse
 from precaudit.rules.call import Call, is_inexact, tensors_in
 
-_NOT_DENSE = "it works on sparse, nested, quantized or other tensors that have no shadow"
+_NOT_DENSE = "it writes to a sparse tensor, or works on nested, quantized or other ones that have no shadow"
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
 _MUL, _RECORD_STREAM = torch.ops.aten.mul.Tensor, torch.ops.aten.record_stream.default
 _ONES_LIKE = torch.ops.aten.ones_like.default
@@ -89,7 +90,7 @@ class Tracer(_torch.QuickMode):
         if args and type(args[0]) in _NUMBERS and _torch.refuses_number(func):
             # TorchScript works on its constants, and torch hands those to a mode as Python numbers.
             return func(*_torch.numbers_as_tensors(func, args), **kwargs)
-        if way is Way.PASS:
+        if way is Way.PASS and not (info.reorders and sparse.is_sparse(args[0])):
             if info.selects and _torch.graph_task() == -1:
                 self.builder.step.views[f"{info.op.base}{args[1:]}"] = None
             if self.locator.has_new_nodes():
@@ -175,7 +176,9 @@ class Tracer(_torch.QuickMode):
         drawing = info.way is Way.DRAW
         audits: list[tuple[Audit, str | None]] = []
         if not all(map(_torch.has_memory, tensors)):
-            return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs))
+            if drawing or (dense := sparse.as_dense(call)) is None:
+                return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs))
+            call, rule = dense
         if self._lacks_fp64(tensors, kwargs.get("device")):
             return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs), NO_FP64)
         if info.op.base == "copy_":
@@ -196,7 +199,7 @@ class Tracer(_torch.QuickMode):
 
         returned = self._run_with_room(info, args, kwargs, audits)
 
-        if not all(map(_torch.has_memory, tensors_in(returned))):
+        if not all(map(_torch.has_memory, tensors_in(returned))) and not sparse.exposes_parts(rule):
             return self._unshadowed(info, call, site, tensors, returned)
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
             self.devices.order()  # another thread may have had a turn

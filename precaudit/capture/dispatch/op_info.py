@@ -38,6 +38,8 @@ class OpInfo(NamedTuple):
     """It dispatches further ops, which autocast would have seen."""
     selects: bool
     """A view whose arguments choose elements or their order, and are not sizes."""
+    reorders: bool
+    """A view of a dense tensor, but a copy of a sparse one."""
     seeded: bool
     """It may move a generator."""
 
@@ -47,6 +49,7 @@ _VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes ate
     aten._has_same_storage_numel aten._has_compatible_shallow_copy_type aten._assert_async
     aten._assert_tensor_metadata aten._linalg_check_errors aten._fused_sdp_choice aten._use_cudnn_ctc_loss
     aten._efficientzerotensor aten.sym_size aten.sym_stride aten.sym_numel aten.sym_storage_offset
+    aten._sparse_coo_tensor_with_dims_and_tensors aten._nnz aten.is_coalesced aten.sparse_dim aten.dense_dim
     c10d.barrier c10d.monitored_barrier_ c10d.check_for_nan"""
 _SELECTING = ("slice", "select", "transpose", "permute", "diagonal", "unfold")
 _FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
@@ -63,8 +66,9 @@ def info_for(func: _torch.OpOverload) -> OpInfo:
         _torch.has_kernel(func, f"Autocast{d}") for d in ("CPU", "CUDA")
     )
     selects = op.namespace == "aten" and op.base in _SELECTING
+    reorders = op.name in ("aten.t", "aten.transpose", "aten.permute", "aten.select", "aten.unsqueeze")
     seeded = way is Way.DRAW or is_random(op)
-    return OpInfo(way, op, rule_for(op), kernel, op.name in _FUSED or custom, selects, seeded)
+    return OpInfo(way, op, rule_for(op), kernel, op.name in _FUSED or custom, selects, reorders, seeded)
 
 
 def _way(op: Signature) -> tuple[Way, str]:

@@ -25,13 +25,10 @@ def sparse_gradient(x):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: torch.sparse.mm(x.relu().to_sparse(), x),
-        lambda x: x.relu().to_sparse_csr() @ x,
         lambda x: torch.sparse_coo_tensor([[0, 1]], x[0, :2] * 3, (4,)).mul_(2).to_dense(),
         lambda x: torch.nested.nested_tensor([x, x[:2]]).relu().to_padded_tensor(0),
         lambda x: x.to_mkldnn().relu().to_dense(),
         quantized,
-        sparse_gradient,
     ],
 )
 def test_tensors_without_a_shadow_pass_and_are_listed(function):
@@ -43,6 +40,9 @@ def test_tensors_without_a_shadow_pass_and_are_listed(function):
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: torch.sparse.mm((x / 3).relu().to_sparse(), x),
+        lambda x: (x / 3).relu().to_sparse_csr() @ x,
+        sparse_gradient,
         lambda x: TwoTensor(x / 3, x / 7).sin().mm(x).b,
         lambda x: torch.nested.as_nested_tensor([x / 3, x[:2]], layout=torch.jagged).sin().values(),
         lambda x: x[:0].mm(x).sum(0) + x[:, :0].mm(x[:0]) + x[:0].softmax(1).sum() + x / 3,
@@ -50,7 +50,7 @@ def test_tensors_without_a_shadow_pass_and_are_listed(function):
         lambda x: (x.as_subclass(type("Marked", (torch.Tensor,), {})) / 3).as_subclass(torch.Tensor),
         lambda x: (torch.complex(x, x / 3) @ torch.complex(x, x).mH).exp(),
     ],
-    ids=["wrapper", "jagged", "empty", "meta", "subclass", "complex"],
+    ids=["coo", "csr", "sparse gradient", "wrapper", "jagged", "empty", "meta", "subclass", "complex"],
 )
 def test_odd_tensors_are_audited(function):
     check(function, torch.randn(4, 4))
