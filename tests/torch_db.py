@@ -46,6 +46,7 @@ ANOTHER_FUNCTION_IN_FP64 = {
         ],
         "its coefficients go through torch.tensor, which rounds them before the trace sees them",
     ),
+    "nn.functional.hardsigmoid": "its fp64 backward kernel holds 1/6 in fp32, and the shadow does not",
 }
 """Ops whose fp64 run is not the same function of the same inputs, so it cannot judge the shadow."""
 

@@ -109,6 +109,8 @@ def _next_step(comparison: ComparisonRecord) -> Fact:
 
 def legend(comparison: ComparisonRecord) -> str:
     """What gaps and shadows are, and how to read them under this verdict."""
+    if comparison.basis is Basis.MAGNITUDE:
+        return f"{_GAP} Run a is PyTorch's, and b the other runtime's. Only a has a shadow, its copy in fp64."
     if all(value.shadow_gap is None for value in comparison.values):
         return f"{_GAP} A shadow is a run's copy in fp64, and here there are not two to compare."
     if comparison.cause == "wrong_kernel":
