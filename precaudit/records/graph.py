@@ -96,7 +96,8 @@ class Node(Record):
     divisor: float | None = None
     """What a mean or a division by one number divided by."""
     digest: int | None = None
-    """Of a random draw in any dtype, of an array that Python read, or of the shadow's choice among ties."""
+    """Of a random draw in any dtype, an array that Python read, joined rows of tokens, or the shadow's
+    choice among ties."""
     escaped: tuple[float, float] | None = None
     """The real and the shadow value of a number that left for Python."""
     taint: int = 0

@@ -56,6 +56,10 @@ def sealed(
     # A tensor that is one float is how a setting is kept.
     data = {key for key in holding - derived if nodes[key].shape or _is_discrete(nodes[key].dtype)}
     nodes = _without_tokens(nodes, (seen.node for call in calls.values() for seen in call), data)
+    for key, node in nodes.items():
+        # Digests of a sequence as it grows would give away a training step's tokens one by one.
+        if node.role is Role.MOVE and node.digest is not None and steps[node.site.step].backward:
+            nodes[key] = replace(node, digest=None)
     summarised = {index for index, step in enumerate(steps) if step.summarised}
     return found, scalars.without_data(nodes, data, summarised)
 

@@ -315,6 +315,9 @@ class Audit:
         if role is Role.DRAW:
             values = torch.view_as_real(real) if real.is_complex() else real
             builder.fill_later(key, "digest", int, sketch.digest(values.float()))
+        elif self.call.op.name == "aten.cat" and real.dtype is torch.int64 and real.dim() == 2:
+            # A sampler's model never reads its last token. This shows that another run scores what it drew.
+            builder.fill_later(key, "digest", int, sketch.digest(real))
         if self.replay and self.replay.forced:
             builder.fill_later(key, "forced", bool, True)
         if self.rule.divisor and returned is not None:

@@ -203,6 +203,8 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
         # Where outputs part although their contexts are equal, other tokens come later and are no cause.
         for side, parts in zip(fork.sides, step.alignment.partly, strict=True):
             for part in () if fork.first_call else (p for p in parts if touches(side.cone, side, p.data)):
+                if _was_generated(part, fork.a if side.run is fork.b else fork.b):
+                    continue
                 detail = f"only run {side.run.label} reads some of the tokens of its call {part.call}"
                 yield Mismatch(None, side, part.data[0], "the model's arguments", detail)
         if any(left):
@@ -210,6 +212,13 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
             matched = [[p for m in matches for p in (m.a, m.b)[i]] for i in (0, 1)]
             everything = [[*done, *parts] for done, parts in zip(matched, step.alignment.left, strict=True)]
             yield from _unmatched(fork, left, everything)
+
+
+def _was_generated(part: Part, other: Run) -> bool:
+    """Whether the other run put together the very tokens that this call reads, as a sampler does."""
+    tokens = padding.tokens(part)
+    joined = ((node.shape, node.digest) for _, node in other.nodes() if node.role is Role.MOVE)
+    return tokens is not None and (tokens.value.shape, tokens.value.digest) in joined
 
 
 def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch]:

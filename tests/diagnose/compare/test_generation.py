@@ -107,6 +107,45 @@ def called_with(model, **arguments):
     model(PROMPT, **arguments)
 
 
+def sampled_and_scored(temperature=0.7, shift=0, last_token=None, backward=False):
+    model = llama().eval()
+    options = {"use_cache": True, "return_dict_in_generate": True, "output_scores": True}
+    with precaudit.trace(model, quiet=True) as sampler:
+        torch.manual_seed(0)
+        out = model.generate(PROMPT, do_sample=True, temperature=0.7, top_k=0, max_new_tokens=4, **options)
+        scores = model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
+        precaudit.watch("log-probs", scores)
+        if backward:
+            model(out.sequences).logits.sum().backward()
+    ids = out.sequences.clone()
+    if last_token is not None:
+        ids[:, -1] = last_token
+    with precaudit.trace(model, quiet=True) as trainer:
+        logits = model(ids, use_cache=False).logits[:, 4 + shift : 8 + shift] / temperature
+        precaudit.watch("log-probs", logits.log_softmax(-1).gather(-1, ids[:, 5:, None])[..., 0])
+    return sampler, trainer
+
+
+@pytest.mark.parametrize(
+    ("trainer", "verdicts"),
+    [
+        ({}, EQUIVALENT),
+        ({"temperature": 1.0}, {"different_math"}),
+        ({"shift": 1}, {"different_math"}),
+        ({"last_token": 2}, {"undetermined", "different_inputs"}),
+    ],
+)
+def test_a_trainer_scores_the_sequences_that_a_sampler_drew(trainer, verdicts):
+    runs = sampled_and_scored(**trainer)
+    assert compare(*runs).verdict in verdicts and compare(*runs[::-1]).verdict in verdicts
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_only_inference_keeps_digests_of_a_growing_sequence(backward):
+    nodes = sampled_and_scored(backward=backward)[0].record.nodes.values()
+    assert any(node.digest for node in nodes if node.site.op == "aten.cat") != backward
+
+
 def test_beam_search_reorders_its_cache_and_cannot_be_followed():
     diff = compare(*(generated(use_cache=cached, num_beams=3) for cached in (False, True)))
     assert diff.verdict == "undetermined"
