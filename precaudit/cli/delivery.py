@@ -26,8 +26,8 @@ _OTHER_TASKS = 3
 """Seconds in which a launcher's other tasks replace their earlier traces, if they have new ones."""
 _NOTHING = (
     "nothing was traced: neither the script nor a rank of it called a torch.nn.Module with parameters in its "
-    "main thread. For a script without a model, add --from-launch. Ranks are followed if this same Python "
-    "runs them, on this machine; start others as torchrun -m precaudit run ..."
+    "main thread, or trained one in another. For a script without a model, add --from-launch. Ranks are "
+    "followed if this same Python runs them, on this machine; start others as torchrun -m precaudit run ..."
 )
 
 
@@ -185,11 +185,12 @@ class Delivery:
 
     def _say_what_was_saved(self, record: TraceRecord, runs: list[Job], main: Job, *, whole: bool) -> None:
         options, first = self.options, main.ranks[0]
+        ended = "the trace" if first.runs_on else "the script"
         if record.windows or not record.steps[0].traced:
             if first.enough:
-                say("ended the script, as --steps asks.")
+                say(f"ended {ended}, as --steps asks.")
         elif first.enough:
-            say(f"ended the script after {count(options.steps, 'step')}, as --steps asks.")
+            say(f"ended {ended} after {count(options.steps, 'step')}, as --steps asks.")
         elif options.steps:
             updates = count(sum(step.updated or step.skipped for step in record.steps), "optimizer step")
             say(f"the script ended by itself after {updates}.")

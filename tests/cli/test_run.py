@@ -186,6 +186,45 @@ def test_a_signal_waits_until_the_records_are_whole(monkeypatch):
     assert trace.steps[0].ops == whole.steps[0].ops
 
 
+IN_A_THREAD = """
+import threading
+def train():
+    for _ in range(3):
+        step()
+thread = threading.Thread(target=train)
+thread.start()
+thread.join()
+torch.save(model.state_dict(), "final.pt")
+"""
+
+
+def test_training_in_another_thread_is_the_same_run():
+    plain = run(script("for _ in range(3):\n    step()"), out="plain.precaudit")
+    threaded = run(script(IN_A_THREAD))
+    assert len(threaded.record.steps) == 3 and precaudit.compare(plain, threaded).verdict == "identical"
+    with precaudit.trace(quiet=True):  # the thread's trace has left nothing installed
+        pass
+
+
+def test_steps_does_not_cut_short_a_thread_that_the_script_waits_for(capsys):
+    run(script(IN_A_THREAD))
+    trained = torch.load("final.pt")
+    assert len(run("--steps", "1", "train.py").record.steps) == 1
+    torch.testing.assert_close(torch.load("final.pt"), trained, rtol=0, atol=0)
+    assert "ended the trace after 1 step" in capsys.readouterr().err
+
+
+def test_a_thread_that_only_evaluates_does_not_take_the_trace():
+    warm_up = """
+    import threading
+    thread = threading.Thread(target=torch.no_grad()(model), args=[torch.ones(4, 8)])
+    thread.start()
+    thread.join()
+    step()
+    """
+    assert run(script(warm_up)).record.steps[0].updated
+
+
 def test_a_script_without_a_model(capsys):
     name = script("print(torch.randn(9).exp().sum())", setup="import torch\n")
     assert not run(name, status=3).ops and "--from-launch" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -27,6 +28,10 @@ from precaudit.records.trace import TraceRecord
 from precaudit.report.terminal import contained
 
 _HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Token:
+    """Lives as long as a thread."""
 
 
 class Follower:
@@ -54,7 +59,8 @@ class Follower:
         self._session: session.Session | None = None
         self._over = False
         self._inside = False
-        self._thread = threading.main_thread()
+        self._thread = threading.main_thread().ident
+        self._of_thread = threading.local()
         self._unseen = Unseen(self._install_global)
 
     @property
@@ -138,13 +144,30 @@ class Follower:
             raise Enough(0)
 
     def _is_outermost(self) -> bool:
-        return not self._inside and threading.current_thread() is self._thread and _torch.graph_task() == -1
+        return not self._inside and threading.get_ident() == self._thread and _torch.graph_task() == -1
+
+    def _move_if_training(self, module: nn.Module) -> None:
+        """Follow this thread in place of the main one, if it trains before anything is traced."""
+        if self._thread != threading.main_thread().ident or threading.get_ident() == self._thread:
+            return
+        if not (torch.is_grad_enabled() and module.training and _is_model(module)):
+            return
+        with self._lock:
+            is_free = not (self._running or self._over or self._inside) and session.active() is None
+            if is_free and self._thread == threading.main_thread().ident:
+                self._thread = threading.get_ident()
+                # Ending only this thread would let the main one go on, and save a half-trained model.
+                self.ends_script = False
+                # A dispatch mode can be left only in its own thread. Its locals are dropped there as it ends.
+                self._of_thread.token = token = _Token()
+                weakref.finalize(token, self.finish, None).atexit = False
 
     def _calling(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def __call__(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             # `torch.compile(model)` keeps this function, and calls it with Dynamo on.
             if torch.compiler.is_dynamo_compiling() or self._unseen.calls:
                 return call(module, *args, **kwargs)
+            self._move_if_training(module)
             if not self._is_outermost() or not _is_model(module):
                 return call(module, *args, **kwargs)
             self._stop_if_enough(True)

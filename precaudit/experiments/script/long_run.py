@@ -103,7 +103,7 @@ class LongRunFollower(Follower):
     def _stop(self, error: BaseException | None) -> TraceRecord | None:
         windows, guard = self._windows, self._guard
         self._windows = self._guard = None
-        if threading.current_thread() is self._thread:  # otherwise the process is about to die
+        if threading.get_ident() == self._thread:  # otherwise the process is about to die
             self._entered.close()
         if windows is None:
             return guard.incidents[0].record if guard and guard.incidents else None

@@ -213,7 +213,7 @@ class Member:
         entry.communicated = any(node.site.op.startswith("c10d.") for node in record.nodes.values())
         entry.fault = str(self.follower.fault) if self.follower.fault else None
         entry.kept_inputs = bool(record.kept)
-        entry.enough = self.follower.enough
+        entry.enough, entry.runs_on = self.follower.enough, not self.follower.ends_script
         entry.progress = progress = Progress.of(record, failed=failed, repeating=bool(self.plan.every))
         says_why_it_is_empty = progress is Progress.NOTHING and self.plan.schedule is not None
         if record.ops or record.incident or says_why_it_is_empty:

@@ -42,6 +42,8 @@ class Entry:
     progress: str = ""
     enough: bool = False
     """It took the steps that were asked for."""
+    runs_on: bool = False
+    """It is not ended after those."""
     communicated: bool = False
     kept_inputs: bool = False
     ended: int | None = None
