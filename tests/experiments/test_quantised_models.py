@@ -91,6 +91,31 @@ def test_groups_by_hand_and_a_wrong_zero_point(device):
     assert (diff.verdict, diff.origin.module) == ("different_math", "2")
 
 
+class RowMaximaLinear(torch.nn.Module):
+    """As in bitsandbytes: int8 by way of fp16, whose scales are the rows' maxima and are no buffer."""
+
+    def __init__(self, linear, factor=1.0, in_sight=True):
+        super().__init__()
+        weight, self.bias = linear.weight.detach().half().float(), linear.bias
+        maxima = weight.abs().amax(1)
+        self.weight = torch.nn.Parameter((weight * 127 / maxima[:, None]).round().to(torch.int8), False)
+        self.maxima = lambda: maxima * factor
+        if in_sight:
+            self.weight.SCB = self.maxima()
+
+    def forward(self, x):
+        return F.linear(x, self.weight * (self.maxima()[:, None] / 127), self.bias)
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [({}, "reduced_precision"), ({"factor": 1.1}, "different_inputs"), ({"in_sight": False}, "undetermined")],
+)
+def test_scales_that_are_no_buffer(options, verdict):
+    diff = check_models(mlp(), with_layer(lambda linear: RowMaximaLinear(linear, **options)), rows())
+    assert (diff.verdict, diff.origin.module) == (verdict, "2")
+
+
 def test_a_packing_that_cannot_be_read_is_undetermined():
     diff = check_models(mlp(), with_layer(PackedLinear), rows())
     assert (diff.verdict, diff.origin.module) == ("undetermined", "2")

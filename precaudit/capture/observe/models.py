@@ -83,6 +83,15 @@ class Models:
             self._names.setdefault(id(module), (name, module))
         return prefix
 
+    def attributes(self, name: str) -> list[Tensor]:
+        """The plain float tensors on a module, on its parameters or in a dataclass of its own."""
+        holders: list[object] = []
+        for module in (module for known, module in self._names.values() if known == name):
+            states = filter(dataclasses.is_dataclass, vars(module).values())
+            holders += [module, *module.parameters(recurse=False), *states]
+        values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+        return [v for v in values if type(v) is Tensor and v.is_floating_point() and _torch.has_memory(v)]
+
     def state(self) -> Iterator[tuple[str, str, Tensor, bool]]:
         """Each parameter and buffer once: its name, its module's, the tensor, and whether it is trained."""
         seen = set()

@@ -40,7 +40,7 @@ class Observer:
         self._places: dict[tuple[object, object], int] = {}
         """A number for each place in a storage at which a parameter or buffer starts."""
         self._boundaries: dict[Any, Pending] = {}
-        self.restore: Callable[[list[tuple[str, Tensor, bool, Site]]], set[int]] = lambda state: set()
+        self.restore: Callable[..., set[int]] = lambda state, attributes: set()
         """Starts a model's shadows from its originals, and tells which tensors those now stand for."""
         self._replaced: set[int] = set()
         self._evaluating = False
@@ -169,7 +169,7 @@ class Observer:
             (name, tensor, trained, replace(site, op="start", module=owner))
             for name, owner, tensor, trained in self.models.state()
         ]
-        self._replaced |= self.restore(state)
+        self._replaced |= self.restore(state, self.models.attributes)
         with self.builder.staging:
             for name, tensor, trained, start in state:
                 self._start(name, tensor, trained, start)

@@ -17,6 +17,8 @@ from precaudit.rules.scaled_matmul import unswizzled
 
 _SAMPLE = 1 << 14
 _MX_BLOCK = 32
+_INT8_TOP = 127
+"""A scale may be stored as the value of the top level, as bitsandbytes does it."""
 
 
 class Fit(NamedTuple):
@@ -45,6 +47,13 @@ def is_readable(stored: Tensor, original: Tensor, others: Sequence[Tensor]) -> b
     return scaled and resembles(stored, original)
 
 
+def maxima_in_fp16(original: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
+    """The rows' largest weights in fp16, if those are the scales: then it was cast to fp16 on its way."""
+    rows = [t for t in others if t.is_floating_point() and t.shape == original.shape[:1]]
+    maxima = original.flatten(1).abs().amax(1).half() if rows else original
+    return [maxima for t in rows if torch.equal(t.double().cpu(), maxima.double().cpu())]
+
+
 def resembles(stored: Tensor, original: Tensor) -> bool:
     """Whether neighbours rise and fall together, whatever the scales and zero points."""
     if stored.numel() != original.numel():
@@ -69,7 +78,7 @@ def fit_stored(stored: Tensor, original: Tensor, others: Sequence[Tensor], unit:
     scales = [t for t in others if t.is_floating_point() and t.double().ne(0).all()]
     for (levels, back), scale in product(_layouts(stored, weight), scales):
         for spread in _spread_scales(scale, weight):
-            for step in (spread, 1 / spread):
+            for step in (spread, 1 / spread, spread / _INT8_TOP):
                 for zero, used in _zero_points(step, [t for t in others if t is not scale], weight):
                     if fit := _checked(levels, weight, step, zero, unit, (scale, *used)):
                         unrounded = fit.levels.t() if back else fit.levels

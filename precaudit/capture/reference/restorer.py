@@ -1,7 +1,7 @@
 """Deciding what each tensor that a run starts from was made from, and starting its shadow from that."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,8 +46,13 @@ class Restorer:
         self._own: set[str] = set()
         self._any = bool(self.originals.named or self.originals.unnamed)
 
-    def start(self, state: Sequence[tuple[str, Tensor, bool, Site]]) -> set[int]:
-        """Restore a model's tensors. Returns the `id` of those for which something else stands."""
+    def start(
+        self, state: Sequence[tuple[str, Tensor, bool, Site]], attributes: Callable[[str], Iterable[Tensor]]
+    ) -> set[int]:
+        """Restore a model's tensors. Returns the `id` of those for which something else stands.
+
+        `attributes` gives a module's other tensors, among which its scales may be.
+        """
         leaves = [
             Leaf(label, part, site, trained, tensor, inside=label != name)
             for name, tensor, trained, site in state
@@ -64,6 +69,8 @@ class Restorer:
         for leaf in filter(lambda leaf: quantised.holds_levels(leaf.tensor), leaves):
             others = [tensor for tensor in modules[leaf.site.module] if tensor is not leaf.tensor]
             if _is_largest_of_its_kind(leaf.tensor, others):
+                known = set(map(id, modules[leaf.site.module]))
+                others += [tensor for tensor in attributes(leaf.site.module) if id(tensor) not in known]
                 replaced |= self._quantised(leaf, others)
         for leaf in sorted(leaves, key=lambda leaf: leaf.tensor.dim() < 2):  # matrices show the format best
             if leaf.inside and id(leaf.outer) in replaced:
@@ -159,10 +166,11 @@ class Restorer:
         if namesake is not None and wider and stored.is_floating_point() and casts.cast_to(namesake, stored):
             return set()
         standing, said = Standing.UNCHECKED, "no unquantised original was at hand"
+        # What the original has too, such as a bias, is no scale, even if it has as many elements.
+        added = [t for t in others if not (t.is_floating_point() and self._casts.find(t))]
         for name, original in self._candidates(leaf):
-            if fit := quantised.fit_stored(
-                stored, original, others, _roundoff([leaf.outer, original, *others])
-            ):
+            unit = _roundoff([leaf.outer, original, *others, *quantised.maxima_in_fp16(original, added)])
+            if fit := quantised.fit_stored(stored, original, others, unit):
                 if stored.is_floating_point():
                     self._store(stored, fit.levels)
                 self._stand_in(leaf, name, fit.dequantised.view(original.shape).to(original.dtype), original)
@@ -173,7 +181,7 @@ class Restorer:
                     levels.attach(stored, self.provenance.touch(stored), unrounded)
                 self._note(leaf, fit.format, Standing.RESTORED, fit.losses)
                 return {id(tensor) for tensor in (leaf.outer, *fit.used)}
-            if quantised.is_readable(stored, original, others):
+            if quantised.is_readable(stored, original, added):
                 standing = Standing.MISFIT
                 said = f"no scale and zero point of its module make it the rounding of the original {name}"
             elif standing is Standing.UNCHECKED:
