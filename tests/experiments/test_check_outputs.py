@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 import torch
 from common import data, net
+from torch import nn
 
 import precaudit
 
@@ -113,3 +114,11 @@ def test_a_model_that_draws_has_no_yardstick_and_is_left_as_it_was():
 def test_bad_outputs(outputs, said):
     with pytest.raises(precaudit.UsageError, match=said):
         precaudit.check_outputs(net(), X, outputs)
+
+
+def test_the_suspects_are_the_ops_since_the_last_array_that_was_right():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(16, 8)
+    with torch.no_grad():
+        arrays = {"0": model[0](x).numpy(), "2": model[2](model[0](x).sigmoid()).numpy()}
+    assert [site.module for site in precaudit.check_outputs(model, x, arrays).suspects] == ["2", "1"]

@@ -77,7 +77,8 @@ def compare(
     is_rounding = verdict in EQUIVALENT
     worst = next(iter(far or beyond), max(results, key=lambda result: result.excess))
     explaining = None if is_rounding or blind else _explaining(narrower)
-    origin = _last_op_of(trace, worst.module) if verdict is Verdict.DIFFERENT_MATH else None
+    suspects = _suspects(trace, results, worst) if verdict is Verdict.DIFFERENT_MATH else ()
+    origin = suspects[0] if suspects else None
     hidden = _ratio(FEW * results[-1].yardstick, results[-1].size)
     return ComparisonRecord(
         verdict=verdict,
@@ -85,7 +86,7 @@ def compare(
         summary=_summary(verdict, worst, mode, blind, explaining),
         origin=origin,
         origin_run="a" if origin else None,
-        suspects=(origin,) if origin else (),
+        suspects=suspects,
         difference=_leap(results, worst) if origin else None,
         evidence=() if verdict is Verdict.IDENTICAL else (*_where(worst), _WEAKER),
         remedy=None if is_rounding else _remedy(worst, blind, explaining),
@@ -110,11 +111,28 @@ def _explaining(narrower: Iterable[tuple[str, Sequence[Measured]]]) -> str | Non
     return next((mode for mode, results in narrower if all(result.excess <= FEW for result in results)), None)
 
 
-def _last_op_of(trace: TraceRecord, module: str | None) -> Site | None:
+def _suspects(trace: TraceRecord, results: Sequence[Measured], worst: Measured) -> tuple[Site, ...]:
+    """The ops that lead to the first wrong array and to none that is right, the last one first."""
+    behind = _behind(trace, worst.module)
+    cleared = (
+        _behind(trace, result.module) for result in results[: results.index(worst)] if result.excess <= FEW
+    )
+    keys = sorted(behind.difference(*cleared) or behind, reverse=True)
+    return tuple(dict.fromkeys(trace.nodes[key].site for key in keys))
+
+
+def _behind(trace: TraceRecord, module: str | None) -> set[int]:
+    """The computing nodes from which a module's last result comes, itself among them."""
     if module is None:
-        return None
-    sites = (node.site for node in reversed(trace.nodes.values()) if node.role is Role.COMPUTE)
-    return next((site for site in sites if f"{site.module}.".startswith(f"{module}.")), None)
+        return set()
+    computing = [key for key, node in trace.nodes.items() if node.role is Role.COMPUTE]
+    found = set(
+        [key for key in computing if f"{trace.nodes[key].site.module}.".startswith(f"{module}.")][-1:]
+    )
+    for key, node in reversed(trace.nodes.items()):
+        if key in found:
+            found.update(node.inputs)
+    return found.intersection(computing)
 
 
 def _summary(verdict: Verdict, worst: Measured, mode: str, blind: str | None, explaining: str | None) -> str:

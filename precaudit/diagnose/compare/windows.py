@@ -173,6 +173,7 @@ def _drifted(record: ComparisonRecord, start: int) -> ComparisonRecord:
         cause=DRIFTED,
         origin=None,
         origin_run=None,
+        suspects=(),
         difference=None,
         remedy=_FROM_ONE_CHECKPOINT.format(start),
     )
@@ -194,6 +195,7 @@ def _renumbered(record: ComparisonRecord, start: int) -> ComparisonRecord:
     return replace(
         record,
         origin=later(record.origin),
+        suspects=tuple(map(later, record.suspects)),
         amplifier=later(record.amplifier),
         values=tuple(map(later, record.values)),
         findings=tuple(replace(f, site=later(f.site), problem=reworded(f.problem)) for f in record.findings),
