@@ -1,7 +1,7 @@
 """`check_outputs`: another runtime's arrays, held against the model's shadow and PyTorch's own error."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +26,15 @@ from precaudit.experiments.running import (
     left_alone,
     run_model,
 )
-from precaudit.numerics.formats import format_of
+from precaudit.numerics.formats import Format, format_of
 from precaudit.numerics.rounding import round_to
 from precaudit.report.text import listed
 
 _NARROWER = {"fp32": ("tf32", "bf16"), "tf32": ("bf16",), "fp16": ("bf16",), "bf16": ()}
 """The modes to try if `mode` does not explain a gap. fp16 errs about as much as TF32."""
 _INDICES_SHOWN = 8
+_LARGE, _APART = 100, 8
+"""Elements stand out if they are this large, and this many times the next smaller one."""
 
 
 def check_outputs(model: Callable[..., Any], batch: Any, outputs: Any, *, mode: str = "fp32") -> Comparison:
@@ -60,10 +62,17 @@ def check_outputs(model: Callable[..., Any], batch: Any, outputs: Any, *, mode: 
         check_model(model)
     mode, theirs = get_mode(mode).name, named_arrays(outputs)
     run, results = _traced(model, batch, theirs, mode)
-    narrower = ((other, _traced(model, batch, theirs, other)[1]) for other in _NARROWER[mode])
     skipped = [name for name, tensor in theirs.items() if not tensor.is_floating_point()]
-    record = magnitude.compare(run.record, results, mode, narrower, skipped)
+    record = magnitude.compare(run.record, results, mode, _in_narrower(model, batch, theirs, mode), skipped)
     return Comparison(**vars(record))
+
+
+def _in_narrower(
+    model: Callable[..., Any], batch: Any, theirs: dict[str, Tensor], mode: str
+) -> Iterator[tuple[str, list[Measured]]]:
+    for other in _NARROWER[mode]:
+        with suppress(RuntimeError):  # a model need not run in a mode that nobody asked for
+            yield other, _traced(model, batch, theirs, other)[1]
 
 
 @dataclass
@@ -116,10 +125,11 @@ def _traced(
             f"{listed([repr(name) for name in unknown])} in outputs is no floating-point output, "
             f"and no module that it calls. The model returns {known}"
         )
-    return tracing, [_measured(name, found, theirs[name]) for name, found in ours.items()]
+    return tracing, [part for name, found in ours.items() for part in _parts(name, found, theirs[name])]
 
 
-def _measured(name: str, ours: _Ours, theirs: Tensor) -> Measured:
+def _parts(name: str, ours: _Ours, theirs: Tensor) -> Iterator[Measured]:
+    """The whole array, and the rest of one with a mask or outliers, whose rounding would hide all else."""
     if theirs.shape != ours.real.shape:
         raise UsageError(
             f"{name} has the shape {tuple(theirs.shape)}, and the model gives {tuple(ours.real.shape)}"
@@ -127,17 +137,27 @@ def _measured(name: str, ours: _Ours, theirs: Tensor) -> Measured:
     stored = format_of(theirs.dtype)
     if stored is None or not theirs.numel():
         raise UsageError(f"{name} is empty or of {theirs.dtype}, which cannot be checked")
-    error, true = error_of(theirs, ours.shadow)
-    own = error_of(ours.real, ours.shadow)[0]
+    yield _measured(name, ours, theirs, stored, torch.ones_like(theirs, dtype=torch.bool))
+    sizes = ours.shadow.abs().nan_to_num(0, 0)
+    large = sizes[sizes >= _LARGE / _APART].unique()
+    below = torch.cat([large.new_full((1,), _LARGE / _APART), large])[:-1]
+    if len(apart := large[large >= _APART * below]) and (rest := sizes < apart[0]).any():
+        yield _measured(f"{name} below {apart[0]:.0e}", ours, theirs, stored, rest)
+
+
+def _measured(name: str, ours: _Ours, theirs: Tensor, stored: Format, counted: Tensor) -> Measured:
+    real, shadow, theirs = (tensor.where(counted, 0) for tensor in (ours.real, ours.shadow, theirs))
+    error, true = error_of(theirs, shadow)
+    own = error_of(real, shadow)[0]
     # The other runtime has to store its result, in a dtype that may be narrower than PyTorch's.
     yardstick = torch.maximum(own.abs(), (round_to(true, stored) - true).abs())
     beyond = (error.abs() > magnitude.FEW * yardstick.max()).flatten().nonzero()[:, 0]
     return Measured(
         name=name,
         module=ours.module,
-        elements=theirs.numel(),
+        elements=int(counted.sum()),
         size=norm(true),
-        gap=norm(error_of(theirs, ours.real.double())[0]),
+        gap=norm(error_of(theirs, real.double())[0]),
         error=norm(error),
         own_error=norm(own),
         yardstick=norm(yardstick),

@@ -302,6 +302,8 @@ class OpRecord(Record):
     nor for a Triton kernel without a product in TF32."""
     source_format: str = ""
     """Only for a Triton kernel that was held against its twin: the narrowest format that its source names."""
+    cancels: bool = False
+    """Its twin loses as many digits of fp64 as the kernel does of fp32. So its formula is the cause."""
 
 
 def most_by_order(terms: int) -> float:

@@ -78,6 +78,9 @@ def judge(op: OpRecord) -> Judgement:
     if rounded := _by_rounded_arguments(op, bound, pattern, given):
         return rounded
     if narrow := _by_narrow_arithmetic(op, bound, pattern, given):
+        # Where the formula cancels, an error of a narrower format's size is no sign of that format.
+        if op.cancels and narrow.precision < get_format(op.source_format).precision:
+            return Judgement(Soundness.DOUBTFUL, given)
         return Judgement(Soundness.NARROW, narrow)
     return Judgement(Soundness.FAULTY if _is_clear(op, bound, pattern, given) else Soundness.DOUBTFUL, given)
 

@@ -122,3 +122,27 @@ def test_the_suspects_are_the_ops_since_the_last_array_that_was_right():
     with torch.no_grad():
         arrays = {"0": model[0](x).numpy(), "2": model[2](model[0](x).sigmoid()).numpy()}
     assert [site.module for site in precaudit.check_outputs(model, x, arrays).suspects] == ["2", "1"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "fill"), [("fp32", -1e9), ("fp32", torch.finfo().min), ("bf16", -1e9), ("fp16", -1e4)]
+)
+@pytest.mark.parametrize("factor", [1.0, 1.5])
+def test_a_mask_hides_no_bug(mode, fill, factor):
+    torch.manual_seed(0)
+    linear, x, masked = nn.Linear(16, 16), torch.randn(16, 16), torch.ones(16, 16).triu(1).bool()
+
+    def scores(x, factor=1.0):
+        return (linear(x) * factor).masked_fill(masked, fill)
+
+    ported = scores(x, factor).detach().numpy()
+    diff = precaudit.check_outputs(scores, x, ported, mode=mode)
+    assert (diff.verdict == "different_math") == (factor != 1) and diff.verdict != "undetermined"
+
+
+def test_a_running_sum_and_a_cancelling_formula_are_not_called_bugs():
+    rows = torch.rand(50_000, 8, generator=torch.Generator().manual_seed(0))
+    assert precaudit.check_outputs(lambda x: x.sum(0), rows, rows.numpy().sum(0)).verdict == "undetermined"
+    small = rows[:32] / 100
+    ported = 2 / (1 + np.exp(-2 * small.numpy())) - 1
+    assert precaudit.check_outputs(torch.tanh, small, ported).verdict == "undetermined"

@@ -48,6 +48,23 @@ def test_a_launch(padding, right):
         assert diff.origin.line == launch.__code__.co_firstlineno + 2
 
 
+@pytest.mark.parametrize("shift", [12, 14, 16])
+def test_a_cancellation_that_both_runs_have_is_not_held_against_the_kernel(shift):
+    @triton.jit
+    def softplus(x, out, BLOCK: tl.constexpr):
+        offsets = tl.arange(0, BLOCK)
+        tl.store(out + offsets, tl.log(1 + tl.exp(tl.load(x + offsets))))
+
+    def fused():
+        softplus[(1,)](x, out := torch.empty_like(x), BLOCK=128)
+        return out
+
+    x = torch.randn(128, generator=torch.Generator().manual_seed(0)) - shift
+    kernel = traced_call(fused)
+    assert compare(traced_call(lambda: (1 + x.exp()).log()), kernel).verdict == "undetermined"
+    assert [finding.kind for finding in kernel.findings] == ["inaccurate_op"]  # and no format is blamed
+
+
 def test_a_launch_without_a_reference_is_held_against_its_twin():
     x = data(8)[0]
     run = traced_call(lambda: launch(softmax_kernel(), x / 3, 0.0))

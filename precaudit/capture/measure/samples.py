@@ -48,6 +48,7 @@ class Sample:
     inside: Inside | None = None
     on_gpu: bool = False
     source_format: Format | None = None
+    cancels: bool = False
     length: int = field(init=False)
     """Elements in each row."""
 

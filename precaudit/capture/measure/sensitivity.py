@@ -42,17 +42,21 @@ def movements_of(
 
 
 def noise(call: Call, rule: Rule, results: Results, exact: Results, name: str) -> float:
-    """The relative error that the kernel's algorithm is likely to make in fp32, from its noise in fp64.
-
-    Two opposite nudges cancel in the true function, and leave the kernel's own rounding.
-    """
+    """The relative error that the kernel's algorithm is likely to make in fp32, from its noise in fp64."""
     wide = reference.cut(call, rule, exhaustive=True)[0].call
-    up, down = (
-        reference.run_wide(wide.map(partial(_nudged, direction=step, fmt=FP32)), rule, results)[name]
-        for step in (_FINE, -_FINE)
-    )
-    left = torch.linalg.vector_norm(up + down - 2 * exact[name]) / torch.linalg.vector_norm(exact[name])
-    return 2 * float(left) * FP32.eps / FP64.eps
+    return noise_of(lambda nudge: reference.run_wide(wide.map(nudge), rule, results), {name: exact[name]})[
+        name
+    ]
+
+
+def noise_of(run: Callable[[Callable[[Tensor], Tensor]], Results], exact: Results) -> dict[str, float]:
+    """The same for any kernel. Opposite nudges cancel in the true function, and leave its own rounding."""
+    up, down = (run(partial(_nudged, direction=step, fmt=FP32)) for step in (_FINE, -_FINE))
+    found = {}
+    for name, true in exact.items():
+        left = torch.linalg.vector_norm(up[name] + down[name] - 2 * true) / torch.linalg.vector_norm(true)
+        found[name] = 2 * float(left) * FP32.eps / FP64.eps
+    return found
 
 
 def terms(arguments: list[Tensor], result: Tensor) -> int:

@@ -92,6 +92,7 @@ def _record(s: Sample, row: dict[str, Sequence[float]]) -> OpRecord:
         inside=s.inside,
         on_gpu=s.on_gpu,
         source_format=s.source_format.name if s.source_format else "",
+        cancels=s.cancels,
     )
     if s.terms or (op.bound and max(worst, probable) > 1):
         op = examined(op, s)

@@ -36,6 +36,7 @@ class Result:
     """The others may hold no values."""
     rows: dict[str, Tensor] = field(default_factory=dict)
     """If its error is unusual, what rounding explains in each written element."""
+    cancels: bool = False
 
     def error(self, true: Tensor) -> Whole:
         return whole.measure(self.real[self.written], true[self.written])
@@ -79,8 +80,12 @@ class OwnErrors:
             self._unusual_of(self.twin(self.given, change))
             for change in sensitivity.rounded_scalars(self.twin.launch.floats, self.format)
         ]
+        noise = sensitivity.noise_of(
+            self._on_nudged, {n: x for n, x in exact.items() if x.is_floating_point()}
+        )
         for name, result in self.unusual.items():
             if result.real.is_floating_point():
+                result.cancels = result.error(result.exact).rel <= noise[name]
                 terms = sensitivity.terms(self.tensors, result.real)
                 result.rows["allowed"] = self._allowance(self.movements[name], exact[name], terms)
                 if rounded:
@@ -131,6 +136,7 @@ class OwnErrors:
             sample,
             working_format=self.format,
             source_format=facts.narrowest,
+            cancels=result.cancels,
             terms=sensitivity.terms(self.tensors, result.real) if result.rows else 0,
             inside=Inside.UNSTABLE if result.rows and self._may_race else None,
             on_gpu=facts.tf32 and not self.twin.launch.is_interpreted,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from precaudit.diagnose.compare.decide import decide_by_magnitude
+from precaudit.numerics.formats import FP32
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, ValueGap, Verdict
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
@@ -14,7 +15,7 @@ from precaudit.records.values import Kind
 FEW = 4
 """Sound kernels differ by their order of sums and by which intermediates they round, within this factor."""
 _FAR = 30
-"""One running sum of 16,384 terms errs about this many times as much as a blocked one."""
+"""No sound kernel errs this many times as much as another, but for the reasons in `Measured.is_far`."""
 _NO_DIGITS = 0.1
 """If PyTorch itself is off by this much, its error is no yardstick."""
 _WEAKER = (
@@ -50,10 +51,12 @@ class Measured:
         """How many times the yardstick its error is. The largest element varies twice as much as the norm."""
         return max(_ratio(self.error, self.yardstick), _ratio(self.peak, 2 * self.peak_yardstick))
 
-    @property
-    def far(self) -> float:
-        """Of `n` elements, a yardstick is `k` times too small by luck once in `k^n`: here, in 10,000."""
-        return max(_FAR, FEW * 10 ** (4 / self.elements))
+    def is_far(self, longest_sum: int) -> bool:
+        """Whether no other way to compute the same in this format would err so much."""
+        by_luck = FEW * 10 ** (4 / self.elements)  # a yardstick is `k` times too small once in `k^elements`
+        by_order = math.sqrt(longest_sum)  # a running sum, as NumPy's along an axis, against a pairwise one
+        by_way_of_one = self.peak <= FEW * FP32.eps  # as in `2 * sigmoid(2 * x) - 1` for a small `x`
+        return self.excess > max(_FAR, by_luck, by_order) and not by_way_of_one
 
 
 def compare(
@@ -66,7 +69,8 @@ def compare(
     """`narrower` gives the same measurements in other modes, and is read only if it is needed."""
     blind = _why_blind(trace, results)
     beyond = [result for result in results if result.excess > FEW]
-    far = [result for result in beyond if result.excess > result.far]
+    longest_sum = max((op.bound.terms for op in trace.ops if op.bound), default=1)
+    far = [result for result in beyond if result.is_far(longest_sum)]
     verdict = decide_by_magnitude(
         same_bits=not any(result.gap for result in results),
         has_yardstick=blind is None,

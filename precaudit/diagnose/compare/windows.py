@@ -23,6 +23,9 @@ from precaudit.records.windows import alone
 Traces = Sequence[TraceRecord]
 
 DRIFTED = "drifted_before_window"
+_RANDOM_STATE = (
+    "Save the generators' states, such as torch.get_rng_state(), in the checkpoint, and restore them."
+)
 _FROM_ONE_CHECKPOINT = (
     "Save one run's model, optimizer and random state at step {:,}. Start both runs from that checkpoint, on "
     "the same batches, and trace them from their first step."
@@ -51,6 +54,8 @@ def compare_windows(
             "steps were compared with that window. The steps here have the other run's numbers."
         )
         skipped = f"the steps outside the {_named([start])}"
+        if record.verdict is Verdict.DIFFERENT_RANDOMNESS:
+            record = replace(record, remedy=_RANDOM_STATE)
         return replace(record, evidence=(paired, *record.evidence), skipped=(*record.skipped, skipped))
     return _by_step(a, b, compare)
 

@@ -205,6 +205,20 @@ def test_a_resumed_run_without_its_optimizer_state():
     assert diff.verdict == "different_inputs" and "exp_avg of up.weight" in diff.difference
 
 
+def test_a_resumed_run_without_its_random_state():
+    model = net(act=torch.nn.Dropout())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with windows(model, start=1, steps=1) as unbroken:
+        fit(model, data(16), optimizer=optimizer)
+        checkpoint = {name: value.clone() for name, value in model.state_dict().items()}
+        fit(model, data(16), optimizer=optimizer)
+    model.load_state_dict(checkpoint)
+    with precaudit.trace(model, quiet=True) as resumed:
+        fit(model, data(16), optimizer=optimizer)
+    diff = compare(unbroken, resumed)
+    assert diff.verdict == "different_randomness" and "get_rng_state" in diff.remedy
+
+
 def test_a_run_from_another_checkpoint_is_not_paired():
     diff = compare(*against_resumed(1))
     assert diff.verdict == "undetermined" and "no traced step in common" in diff.summary

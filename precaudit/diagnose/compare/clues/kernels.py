@@ -18,6 +18,8 @@ from precaudit.records.soundness import is_wrong_in_small_elements, working_form
 
 _USUAL = 64
 """A healthy run's error is at most this many unit roundoffs of its narrowest format, or times the other's."""
+_ALIKE = 4
+"""Errors of one origin are within this factor. Each is from a sample, which is good to a factor of 2."""
 _FELT, _FADED = 30, 1000
 """A fault accounts for an error up to `_FELT` times smaller than its own, and for none `_FADED` times so."""
 
@@ -65,8 +67,15 @@ class OuterTerms:
             (way.run, ref, fault)
             for way, ref, fault in self._unshared()
             if fault.certain and (way.unusual or _FELT * way.error >= min(fault.error, 1))
+            if not self._may_cancel_in_both(way, fault)
         ]
         return min(found, key=lambda item: item[2].site.step, default=None)
+
+    def _may_cancel_in_both(self, way: Way, fault: Fault) -> bool:
+        """A twin holds a formula's cancellation against the kernel. Written as ops, each of them is sound."""
+        other = next(other for ours, other in self.ways if ours is way)
+        has_a_twin = fault.op is not None and bool(fault.op.source_format)
+        return has_a_twin and other.unusual and way.error <= _ALIKE * other.error
 
     def unchecked(self) -> Clue | None:
         """Why the outer terms are not known to be rounding."""
@@ -119,8 +128,7 @@ def _same_error(x: Fault, y: Fault) -> bool:
 
 
 def _similar(x: Fault, y: Fault) -> bool:
-    """Each error is from a sample, which is good to a factor of 2."""
-    return x.site.module == y.site.module and max(x.error, y.error) <= 4 * min(x.error, y.error)
+    return x.site.module == y.site.module and max(x.error, y.error) <= _ALIKE * min(x.error, y.error)
 
 
 def _unexplained(way: Way, other: Way) -> Clue | None:
