@@ -200,11 +200,13 @@ def test_a_label_that_python_computes_with_is_no_other_mathematics():
     assert diff.verdict == "undetermined" and "Python reads it" in diff.difference
 
 
-@pytest.mark.parametrize(("setting", "said"), [({"eps": 1e-3}, "eps=1e-05"), ({"lr": 0.2}, "-0.2 in b")])
+@pytest.mark.parametrize(
+    ("setting", "said"), [({"eps": 1e-3}, "eps=1e-05"), ({"lr": 0.2}, "against 0.2 in b")]
+)
 @pytest.mark.parametrize(("loss", "labels"), [(by_index, LABELS), (as_operand, TARGETS)])
 def test_settings_are_named_beside_hidden_labels(setting, said, loss, labels):
     diff = compare(with_labels(loss, "tolist", labels), with_labels(loss, "tolist", labels, **setting))
-    assert diff.verdict == "different_math" and said in str(diff)
+    assert diff.verdict == "different_math" and said in diff.difference
 
 
 def test_a_literal_that_equals_a_logged_label_is_named():
