@@ -11,7 +11,8 @@ from torch.cuda import comm, nccl
 
 import precaudit
 from precaudit.capture.dispatch import patches
-from precaudit.experiments.parallel import check, ranks
+from precaudit.experiments import reruns
+from precaudit.experiments.parallel import ranks
 from precaudit.experiments.questions import examples
 
 pytestmark = [pytest.mark.cuda, two_devices]
@@ -151,7 +152,7 @@ def test_the_demo_uses_torchs_own_classes(kept_ranks, monkeypatch):
             seen.update(op.site.op for op in run.ops)
         return precaudit.compare(single, parallel)
 
-    monkeypatch.setattr(check, "compare", compare)
+    monkeypatch.setattr(reruns, "compare", compare)
     for question in (examples.data_parallel_against_one_gpu, examples.sync_batch_norm):
         list(question("cuda"))
     assert {
