@@ -94,6 +94,8 @@ def _gaps(rows: list[wording.Row]) -> Table:
         name = f"{row.label}, step {row.step}" if with_steps else row.label
         agreement = comparison_figures.agreement(row)
         shadows = Paragraph(agreement, "bad" if agreement == "differ" else "neutral")
+        if agreement == "differ" and row.differing[0] < row.differing[1]:
+            shadows = Paragraph(f"differ in {row.differing[0]}", "bad")
         lines.append((name, text.number(row.real_gap), text.number(row.shadow_gap), shadows))
     shown = abridged(lines, _ROWS_SHOWN, lambda hidden: (f"and {hidden} more in .values",))
     return Table(("result", "real gap", "shadows' gap", "shadows"), shown, (False, True, True, False))

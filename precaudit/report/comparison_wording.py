@@ -34,6 +34,8 @@ class Row:
     error_a: float | None
     error_b: float | None
     agrees: bool
+    differing: tuple[int, int] = (0, 0)
+    """In how many of its tensors the shadows differ, and how many it has."""
 
 
 def tone(comparison: ComparisonRecord) -> Tone:
@@ -162,7 +164,8 @@ def _pooled(name: str, group: list[ValueGap]) -> Row:
     alone = first.name if first.kind is Kind.OUTPUT else f"{first.kind} {first.name}"
     title = name or (alone if len(names) == 1 else text.count(len(names), first.kind))
     figures = pool("real_gap"), pool("shadow_gap"), pool("error_a"), pool("error_b")
-    return Row(title, first.step, *figures, all(value.agrees for value in group))
+    differing = {value.name for value in group if not value.agrees}
+    return Row(title, first.step, *figures, not differing, (len(differing), len(names)))
 
 
 def closer(comparison: ComparisonRecord) -> str | None:

@@ -54,3 +54,19 @@ def test_a_run_that_is_nan_in_fp64_too_is_not_closer_to_it(order):
 def test_two_runs_that_overflow_are_not_close_to_fp64():
     diff = compared(lambda: softmax(X * 9), lambda: softmax((X * 9).half()))
     assert "Neither run is close to fp64" in said(diff)
+
+
+def test_a_row_of_many_tensors_says_how_many_differ():
+    def trained(decay):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(64, 2)
+        groups = [{"params": [model.weight]}, {"params": [model.bias], "weight_decay": decay}]
+        with precaudit.trace(model, quiet=True) as run:
+            model(X).sum().backward()
+            torch.optim.SGD(groups, 0.1).step()
+        return run
+
+    (row,) = (
+        line for line in str(precaudit.compare(trained(0), trained(0.1))).splitlines() if "2 par" in line
+    )
+    assert row.split()[-3:] == ["differ", "in", "1"]

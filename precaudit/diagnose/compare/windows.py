@@ -16,6 +16,7 @@ from precaudit.diagnose.compare.split.tensors import place
 from precaudit.diagnose.findings import findings
 from precaudit.records.comparison import EQUIVALENT, ComparisonRecord, Verdict
 from precaudit.records.findings import Severity
+from precaudit.records.ops import Phase
 from precaudit.records.trace import TraceRecord, Window
 from precaudit.records.values import Kind
 from precaudit.records.windows import alone
@@ -26,6 +27,7 @@ DRIFTED = "drifted_before_window"
 _RANDOM_STATE = (
     "Save the generators' states, such as torch.get_rng_state(), in the checkpoint, and restore them."
 )
+_SETTINGS = "Restore the state_dict() of the scheduler and of the optimizer, which hold these settings."
 _FROM_ONE_CHECKPOINT = (
     "Save one run's model, optimizer and random state at step {:,}. Start both runs from that checkpoint, on "
     "the same batches, and trace them from their first step."
@@ -56,6 +58,10 @@ def compare_windows(
         skipped = f"the steps outside the {_named([start])}"
         if record.verdict is Verdict.DIFFERENT_RANDOMNESS:
             record = replace(record, remedy=_RANDOM_STATE)
+        elif (
+            record.cause == "different_arguments" and record.origin and record.origin.phase is Phase.OPTIMIZER
+        ):
+            record = replace(record, remedy=_SETTINGS)
         return replace(record, evidence=(paired, *record.evidence), skipped=(*record.skipped, skipped))
     return _by_step(a, b, compare)
 

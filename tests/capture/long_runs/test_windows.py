@@ -205,18 +205,23 @@ def test_a_resumed_run_without_its_optimizer_state():
     assert diff.verdict == "different_inputs" and "exp_avg of up.weight" in diff.difference
 
 
-def test_a_resumed_run_without_its_random_state():
-    model = net(act=torch.nn.Dropout())
+@pytest.mark.parametrize(
+    ("dropout", "lr", "verdict", "remedy"),
+    [(0.5, 0.1, "different_randomness", "get_rng_state"), (0.0, 0.2, "different_math", "scheduler")],
+)
+def test_a_resumed_run_without_its_random_state_or_its_schedule(dropout, lr, verdict, remedy):
+    model = net(act=torch.nn.Dropout(dropout))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with windows(model, start=1, steps=1) as unbroken:
         fit(model, data(16), optimizer=optimizer)
         checkpoint = {name: value.clone() for name, value in model.state_dict().items()}
         fit(model, data(16), optimizer=optimizer)
     model.load_state_dict(checkpoint)
+    optimizer.param_groups[0]["lr"] = lr
     with precaudit.trace(model, quiet=True) as resumed:
         fit(model, data(16), optimizer=optimizer)
     diff = compare(unbroken, resumed)
-    assert diff.verdict == "different_randomness" and "get_rng_state" in diff.remedy
+    assert diff.verdict == verdict and remedy in diff.remedy
 
 
 def test_a_run_from_another_checkpoint_is_not_paired():
