@@ -30,8 +30,8 @@ _RELATIVE = """abs acos acosh asin asinh atan atan2 atanh ceil clamp clamp_max c
 _ADDITIVE = "add addcdiv addcmul rsub sub"
 _ACTIVATIONS = "gelu hardswish mish silu"
 _GRADIENTS = "gelu_backward mish_backward sigmoid_backward silu_backward tanh_backward"
-_UNTAGGED = """elu elu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
-    leaky_relu_backward masked_fill mish_backward softplus_backward gelu silu_backward"""
+_UNTAGGED = """elu elu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward leaky_relu_backward masked_fill mish_backward softplus_backward gelu silu_backward"""
 
 
 def sample(call: Call) -> list[Piece] | None:
