@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from common import traced_call
+from compare_kit import Apply
 
 import precaudit
 
@@ -70,3 +71,16 @@ def test_a_row_of_many_tensors_says_how_many_differ():
         line for line in str(precaudit.compare(trained(0), trained(0.1))).splitlines() if "2 par" in line
     )
     assert row.split()[-3:] == ["differ", "in", "1"]
+
+
+def test_equal_bits_warn_of_a_hidden_factor_also_after_python_has_read_a_value():
+    def run(factor):
+        model = torch.nn.Sequential(Apply(lambda x: x * factor), torch.nn.LayerNorm(64, eps=0.0)).bfloat16()
+        with precaudit.trace(model, quiet=True) as traced:
+            x = X.bfloat16()[None]
+            model(x * (x / 3).mean().item())
+        return traced
+
+    diff = precaudit.compare(run(1.0), run(1 + 1e-5))
+    assert diff.verdict == "identical" and "shadows of 0.<out>" in diff.warnings[0]
+    assert not precaudit.compare(run(1.0), run(1.0)).warnings

@@ -94,9 +94,15 @@ def _unlike_tensors(fork: Divergence) -> Iterator[str]:
             yield f"Run {side.run.label} reads {listed(read, 3)} here, which the other run lacks."
 
 
-def healed(a: Run, b: Run, step: StepResults) -> Iterator[str]:
+def healed(a: Run, b: Run, step: StepResults, trusted: bool) -> Iterator[str]:
     """For runs whose results agree: where they compute different things all the same."""
-    if diff := boundaries.first_apart(a, b, step.alignment):
+    diff = boundaries.first_apart(a, b, step.alignment)
+    if diff and not trusted:
+        yield (
+            f"Inside the model, the shadows of {diff.name} are {diff.gap():.1e} apart. The runs may compute "
+            "different things there, or real rounding may have reached the shadows."
+        )
+    elif diff:
         yield (
             f"Inside the model the runs compute different things: the shadows of {diff.name} are "
             f"{diff.gap():.1e} apart. That fades before it reaches a result, as a factor does before a norm."

@@ -45,7 +45,8 @@ def _record(case: Case, decision: Decision) -> ComparisonRecord:
     scale = fork.scale if fork else (top and boundaries.uniform_scale(top)) or 1.0
     untainted = not any(seen.taint for result in case.results for seen in (*result.a, *result.b))
     trusted = decision.basis is Basis.SHADOWS or (decision.basis is Basis.BITS and untainted)
-    healed = remarks.healed(a, b, steps[0]) if equivalent and trusted and not outcome.warnings else ()
+    worth_a_look = equivalent and (trusted or decision.basis is Basis.BITS) and not outcome.warnings
+    healed = remarks.healed(a, b, steps[0], trusted) if worth_a_look else ()
     unreduced = remarks.unreduced(steps) if equivalent else ()
     origin = (outcome.origin.run, outcome.origin.site) if outcome.origin else None
     return ComparisonRecord(
