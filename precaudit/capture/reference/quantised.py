@@ -40,7 +40,7 @@ def is_readable(stored: Tensor, original: Tensor, others: Sequence[Tensor]) -> b
     """Whether a failure to fit says something: one level for each weight, in order, and scales in sight."""
     if _int4_scales(stored, original, others) is not None:
         return True
-    # Beside one-byte scales in a layout that is not known, a bias must not pass for the scales.
+    # Beside one-byte scales in a layout that is not known, no other tensor must pass for the scales.
     scales = [t for t in others if t.is_floating_point() and t.dtype.itemsize == 1]
     scales = scales or [t for t in others if t.is_floating_point()]
     scaled = any(next(_spread_scales(scale, original), None) is not None for scale in scales)
@@ -50,7 +50,9 @@ def is_readable(stored: Tensor, original: Tensor, others: Sequence[Tensor]) -> b
 def maxima_in_fp16(original: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
     """The rows' largest weights in fp16, if those are the scales: then it was cast to fp16 on its way."""
     rows = [t for t in others if t.is_floating_point() and t.shape == original.shape[:1]]
-    maxima = original.flatten(1).abs().amax(1).half() if rows else original
+    if not rows:
+        return []
+    maxima = original.flatten(1).abs().amax(1).half()
     return [maxima for t in rows if torch.equal(t.double().cpu(), maxima.double().cpu())]
 
 
