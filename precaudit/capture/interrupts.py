@@ -15,7 +15,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from precaudit.capture.dispatch import patches
+from precaudit.capture.intercept import patches
 
 _HOME = os.path.dirname(__file__) + os.sep
 _LONG_RUNS = os.path.join(_HOME, "long_runs")

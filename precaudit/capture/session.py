@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from precaudit import _torch
 from precaudit.capture import interrupts
-from precaudit.capture._numba.twins import NumbaTwins
-from precaudit.capture.dispatch import patches, proofs
+from precaudit.capture.devices.streams import capturing
 from precaudit.capture.dispatch.mode import Tracer
-from precaudit.capture.dispatch.sites import Locator
 from precaudit.capture.distributed.job import Job
+from precaudit.capture.intercept import patches, proofs
+from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.observe.hooks import Hooks
 from precaudit.capture.observe.models import leaves
@@ -28,8 +28,8 @@ from precaudit.capture.reference.originals import Originals
 from precaudit.capture.reference.restorer import Restorer
 from precaudit.capture.regions.dynamo import CompiledGraphs
 from precaudit.capture.regions.kernels import CustomKernels
+from precaudit.capture.scan.twins import NumbaTwins
 from precaudit.capture.shadow import host_reads, memory, steering
-from precaudit.capture.shadow.devices import capturing
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.triton.launches import TritonLaunches
 from precaudit.emulate.state import Emulation

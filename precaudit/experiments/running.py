@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.regions import graphs
 from precaudit.errors import UsageError
 from precaudit.rules.repeats.state import State

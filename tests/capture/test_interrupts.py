@@ -8,8 +8,8 @@ from common import data, fit, net
 
 import precaudit
 from precaudit.capture.long_runs import finite
-from precaudit.capture.observe import summaries
 from precaudit.capture.record import builder
+from precaudit.capture.scan import summaries
 from precaudit.capture.shadow import memory
 
 

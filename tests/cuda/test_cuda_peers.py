@@ -10,7 +10,7 @@ from torch import nn
 from torch.cuda import comm, nccl
 
 import precaudit
-from precaudit.capture.dispatch import patches
+from precaudit.capture.intercept import patches
 from precaudit.experiments import reruns
 from precaudit.experiments.parallel import ranks
 from precaudit.experiments.questions import examples

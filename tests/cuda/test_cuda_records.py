@@ -14,9 +14,10 @@ from cuda_kit import reasons, standin_only
 from torch import nn
 
 import precaudit
-from precaudit.capture.measure import deferred, reference, watching, whole
-from precaudit.capture.observe import scans, summaries
-from precaudit.capture.record import builder, staging
+from precaudit.capture.devices import staging
+from precaudit.capture.measure import deferred, reference, watching
+from precaudit.capture.record import builder
+from precaudit.capture.scan import scans, summaries, whole
 
 pytestmark = pytest.mark.cuda
 

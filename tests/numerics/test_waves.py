@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from precaudit.capture.observe.waves import products
+from precaudit.capture.scan.waves import products
 from precaudit.numerics import waves
 
 

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import precaudit
-from precaudit.capture.dispatch.patches import Method
+from precaudit.capture.intercept.patches import Method
 
 aten = torch.ops.aten
 H100 = safe_open(Path(__file__).parents[1] / "data" / "h100_vectors.safetensors", "pt")

@@ -12,8 +12,8 @@ from precaudit.capture.measure import reference
 from precaudit.capture.measure.choices import wrong_choices
 from precaudit.capture.measure.own_error import LookInside, OwnError
 from precaudit.capture.measure.watching import Watch
-from precaudit.capture.measure.whole import Whole
 from precaudit.capture.record.arguments import scalar_arguments
+from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import following, memory, steering
 from precaudit.capture.shadow.host_reads import HostReads, Returned
 from precaudit.capture.shadow.memory import StorageState

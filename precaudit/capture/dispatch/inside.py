@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.measure import reference, sensitivity, whole
-from precaudit.capture.measure.whole import Whole
+from precaudit.capture.measure import reference, sensitivity
+from precaudit.capture.scan import whole
+from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import memory
 from precaudit.numerics.formats import FP64, Format
 from precaudit.records.graph import Node, Role

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture._numba.twins import NumbaTwins
-from precaudit.capture.dispatch import op_info, other_paths, retry
+from precaudit.capture.devices.streams import capturing
+from precaudit.capture.dispatch import other_paths, retry
 from precaudit.capture.dispatch.audit import Audit
 from precaudit.capture.dispatch.flatten import Flattening
 from precaudit.capture.dispatch.inside import look_inside
-from precaudit.capture.dispatch.op_info import OpInfo, Way
-from precaudit.capture.dispatch.sites import Locator
+from precaudit.capture.intercept import op_info
+from precaudit.capture.intercept.op_info import OpInfo, Way
+from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.observe.frameworks import is_padding
 from precaudit.capture.observe.models import leaves
 from precaudit.capture.observe.observer import Observer
 from precaudit.capture.record.builder import TraceBuilder, why_unchecked
+from precaudit.capture.scan.twins import NumbaTwins
 from precaudit.capture.shadow import memory, steering
-from precaudit.capture.shadow.devices import capturing
 from precaudit.capture.shadow.host_reads import HostReads
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.emulate import state as emulation

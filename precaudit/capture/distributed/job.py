@@ -8,11 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.mode import Tracer
 from precaudit.capture.distributed import replicas
 from precaudit.capture.distributed.collectives import Collectives
 from precaudit.capture.distributed.peers import Peers
+from precaudit.capture.intercept import patches
 from precaudit.errors import RankError, UsageError, describe
 from precaudit.records.ops import Phase, Site, Unaudited
 from precaudit.records.trace import TraceRecord

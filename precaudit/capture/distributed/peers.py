@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
 from precaudit.capture.dispatch.mode import Tracer
 from precaudit.capture.distributed.results import Received, Results, Sum, comb, wide
+from precaudit.capture.intercept import patches
 from precaudit.capture.record.builder import why_unchecked
 from precaudit.capture.shadow import memory
 from precaudit.records.graph import Role

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch.op_info import info_for
+from precaudit.capture.intercept.op_info import info_for
 from precaudit.capture.keep import checks, settings, terms
 from precaudit.capture.keep.storages import Storages, Stored, stored
 from precaudit.capture.keep.terms import Names

@@ -13,13 +13,14 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.keep import storages
 from precaudit.capture.keep.ops import OpProgram, Subject, has_one_answer
-from precaudit.capture.measure import batched, reference, whole
+from precaudit.capture.measure import batched, reference
 from precaudit.capture.measure.own_error import OwnError
 from precaudit.capture.measure.samples import Sample
 from precaudit.capture.measure.tally import tally
 from precaudit.capture.measure.watching import Watch
-from precaudit.capture.measure.whole import Whole
 from precaudit.capture.record.builder import TraceBuilder
+from precaudit.capture.scan import whole
+from precaudit.capture.scan.whole import Whole
 from precaudit.records.ops import Site
 from precaudit.records.soundness import Soundness, soundness
 from precaudit.rules.call import Call

@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 
 Around = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Makes the call of a module, given the module, torch's function for that, and the arguments."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
-from precaudit.capture.dispatch.sites import Place
+from precaudit.capture.intercept.sites import Place
 from precaudit.capture.long_runs.sentry import Failure
 from precaudit.capture.long_runs.tape import Entry, Slot, Tape
 from precaudit.capture.observe.models import is_wrapper, leaves, walk

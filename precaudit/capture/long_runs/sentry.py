@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from precaudit import _torch
 from precaudit.capture import interrupts
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.long_runs.clock import Clock
 from precaudit.capture.long_runs.finite import are_finite
 from precaudit.capture.long_runs.tape import Line, Slot, Tape

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from precaudit import _torch
-from precaudit.capture.dispatch.sites import user_frame
+from precaudit.capture.intercept.sites import user_frame
 from precaudit.capture.observe.models import leaves
 from precaudit.capture.regions.ambient import Ambient
 from precaudit.rules.repeats.state import State

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture.devices.staging import Staging
 from precaudit.capture.measure import reference
 from precaudit.capture.measure.samples import Extremes, Sample
-from precaudit.capture.record.staging import Staging
 from precaudit.numerics.formats import BF16, FP16, FP32
 from precaudit.records.ops import Site
 from precaudit.rules import rule_for

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precaudit.capture.measure import reference, sensitivity, whole
+from precaudit.capture.devices.staging import Staging
+from precaudit.capture.measure import reference, sensitivity
 from precaudit.capture.measure.reference import Cut, Found
 from precaudit.capture.measure.samples import Extremes, Sample
-from precaudit.capture.record.staging import Staging
+from precaudit.capture.scan import whole
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call
 from precaudit.rules.registry import Results, Rule, Unsupported

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.measure import batched, deferred, reference, sensitivity, whole
+from precaudit.capture.devices import allocation
+from precaudit.capture.measure import batched, deferred, reference, sensitivity
 from precaudit.capture.measure.deferred import Deferred
 from precaudit.capture.measure.reference import Cut, Found
 from precaudit.capture.measure.samples import Extremes, Sample
 from precaudit.capture.measure.watching import Watch, arrived
-from precaudit.capture.measure.whole import Whole
 from precaudit.capture.record.builder import TraceBuilder
-from precaudit.capture.shadow import allocation
+from precaudit.capture.scan import whole
+from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import Format
 from precaudit.records.ops import Inside, Site
 from precaudit.records.soundness import seen_inside

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from precaudit.capture.devices import allocation
 from precaudit.capture.measure.samples import READINGS, Extremes, Sample, plausible_error
-from precaudit.capture.measure.whole import Whole
-from precaudit.capture.shadow import allocation
+from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import FORMATS, FP32, FP64, Format, accumulator_for, format_of
 from precaudit.numerics.rounding import shorten
 from precaudit.records.ops import Site

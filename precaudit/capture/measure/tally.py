@@ -8,10 +8,10 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from precaudit.capture._numba.twins import NumbaTwins
 from precaudit.capture.measure import columns
 from precaudit.capture.measure.examine import examined
 from precaudit.capture.measure.samples import READ_AS, Sample, padded
+from precaudit.capture.scan.twins import NumbaTwins
 from precaudit.numerics.formats import dtype_name
 from precaudit.numerics.stats import correct_bits
 from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from precaudit.capture.measure import whole
-from precaudit.capture.record.staging import SENT_WHOLE, Staging
+from precaudit.capture.devices.staging import SENT_WHOLE, Staging
+from precaudit.capture.scan import whole
 
 _CHUNK = 1 << 25
 """Elements to work on at once, which bounds the scratch memory at 640 MB."""

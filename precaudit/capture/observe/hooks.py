@@ -15,12 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.devices.streams import capturing
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.observe.frameworks import is_redirected
 from precaudit.capture.observe.models import is_wrapper, join, leaves, walk, wrapped_by
 from precaudit.capture.observe.observer import Observer
-from precaudit.capture.shadow.devices import capturing
 from precaudit.records.ops import Site
 from precaudit.records.values import Kind
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
-from precaudit.capture.dispatch.sites import Locator
+from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.observe import frameworks
 from precaudit.capture.observe.models import Models, leaves
 from precaudit.capture.observe.partitions import Partitions
-from precaudit.capture.observe.summaries import Pending
+from precaudit.capture.scan.summaries import Pending
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import describe

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.capture._numba.twins import NumbaTwins
-from precaudit.capture.dispatch.sites import Place
+from precaudit.capture.devices.staging import Staging, keeping_subnormals
+from precaudit.capture.intercept.sites import Place
 from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.measure import batched
 from precaudit.capture.measure.deferred import Deferred
 from precaudit.capture.measure.samples import Extremes, Sample
 from precaudit.capture.measure.tally import tally
-from precaudit.capture.measure.whole import JUMP
-from precaudit.capture.record.staging import Staging, keeping_subnormals
+from precaudit.capture.scan.twins import NumbaTwins
+from precaudit.capture.scan.whole import JUMP
 from precaudit.errors import describe
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
+from precaudit.capture.intercept import patches
 from precaudit.capture.regions.backward import running_node
 from precaudit.capture.regions.graphs import Graph
 from precaudit.capture.regions.reference import Reference

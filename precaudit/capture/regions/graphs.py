@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from precaudit import _torch
-from precaudit.capture.dispatch.sites import Place
+from precaudit.capture.intercept.sites import Place
 from precaudit.capture.regions import narrowing
 from precaudit.capture.regions.reference import Narrowed, Reference, Trial
 from precaudit.records.ops import COMPILED_GRAPH, Site

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from precaudit.capture.measure import examine
-from precaudit.capture.measure.whole import Whole, flattened
 from precaudit.capture.regions.noise import Noise
 from precaudit.capture.regions.reference import Trial
+from precaudit.capture.scan.whole import Whole, flattened
 from precaudit.numerics.formats import BF16, FP32, FP64, Format, format_of
 from precaudit.numerics.rounding import difference
 from precaudit.records.ops import Inside, Pattern

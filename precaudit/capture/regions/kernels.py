@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.regions import wrappers
 from precaudit.capture.regions.reference import Reference
 from precaudit.capture.regions.region import Region

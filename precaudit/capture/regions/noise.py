@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch import op_info
-from precaudit.capture.dispatch.op_info import Way
+from precaudit.capture.intercept import op_info
+from precaudit.capture.intercept.op_info import Way
 from precaudit.capture.measure import reference
 from precaudit.numerics.formats import FP32
 from precaudit.rules import decisions

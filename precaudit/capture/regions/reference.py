@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch.sites import Place
+from precaudit.capture.intercept.sites import Place
 from precaudit.capture.regions.ambient import Ambient
 from precaudit.capture.regions.barrier import Barrier
 from precaudit.capture.regions.copies import Copies

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture.devices.streams import capturing
 from precaudit.capture.record.builder import why_unchecked
 from precaudit.capture.regions.ambient import Ambient
 from precaudit.capture.regions.backward import Backward
@@ -18,7 +19,6 @@ from precaudit.capture.regions.copies import Copies
 from precaudit.capture.regions.draws import Seeds
 from precaudit.capture.regions.reference import INPUT, OUTPUT, Reference, Trial, differentiable, key, named
 from precaudit.capture.regions.results import Results
-from precaudit.capture.shadow.devices import capturing
 from precaudit.records.ops import IN_A_GRAPH, NO_FP64
 from precaudit.rules.registry import Unsupported
 from precaudit.rules.repeats.state import State

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precaudit.capture.dispatch.sites import calling_frame, user_frame
-from precaudit.capture.measure import whole
+from precaudit.capture.intercept.sites import calling_frame, user_frame
+from precaudit.capture.scan import whole
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.shadow.reach import Reach, reach

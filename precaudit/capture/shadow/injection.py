@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.dispatch import op_info
+from precaudit.capture.intercept import op_info
 from precaudit.capture.measure import reference
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.shadow import allocation
-from precaudit.capture.shadow.devices import Devices
+from precaudit.capture.devices import allocation
+from precaudit.capture.devices.streams import Devices
 from precaudit.rules.call import is_inexact, wide_dtype
 from precaudit.rules.sampling import is_dense
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from precaudit.capture.observe.summaries import Summaries
 from precaudit.capture.record.builder import TraceBuilder
+from precaudit.capture.scan.summaries import Summaries
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.doubts import OVERWRITTEN, Doubts
 from precaudit.capture.shadow.memory import ShadowMemory, StorageState

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from precaudit.capture.dispatch.sites import is_library
+from precaudit.capture.intercept.sites import is_library
 from precaudit.capture.shadow.source import Source, called, own_sources, source_of
 
 Expression = tuple[str, int | None, int | None]

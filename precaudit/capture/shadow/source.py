@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType, ModuleType
 
-from precaudit.capture.dispatch.sites import is_library
+from precaudit.capture.intercept.sites import is_library
 
 End = tuple[int | None, int | None]
 """The line and column where an expression ends. Its start, Python moves in calls over several lines."""

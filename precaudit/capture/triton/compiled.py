@@ -15,7 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import driver, jit
 
-from precaudit.capture.dispatch.patches import Method
+from precaudit.capture.intercept.patches import Method
 from precaudit.capture.triton.launch import Launch
 from precaudit.capture.triton.semantic import ASSEMBLY, FP32_ONLY, WideSemantic
 from precaudit.capture.triton.twin import Facts

@@ -7,7 +7,7 @@ import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from precaudit.capture.dispatch.patches import Method
+from precaudit.capture.intercept.patches import Method
 from precaudit.capture.triton.launch import Launch
 from precaudit.capture.triton.semantic import FP32_ONLY, WideSemantic
 from precaudit.capture.triton.twin import Facts

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
+from precaudit.capture.devices.streams import capturing
 from precaudit.capture.dispatch.mode import Tracer
-from precaudit.capture.dispatch.unseen import Unseen
-from precaudit.capture.shadow.devices import capturing
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.triton.audit import LaunchAudit
 from precaudit.capture.triton.imports import Action, when_imported
 from precaudit.capture.triton.launch import Launch

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from precaudit.capture.measure import choices, reference, sensitivity, whole
+from precaudit.capture.measure import choices, reference, sensitivity
 from precaudit.capture.measure.own_error import MOST_KEPT
 from precaudit.capture.measure.samples import Sample
-from precaudit.capture.measure.whole import Whole
+from precaudit.capture.scan import whole
+from precaudit.capture.scan.whole import Whole
 from precaudit.capture.triton.launch import view_like
 from precaudit.capture.triton.twin import Twin
 from precaudit.errors import Unsupported

@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from precaudit import _torch
 from precaudit.capture import ending, session
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.unseen import Unseen
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.unseen import Unseen
 from precaudit.capture.observe.models import leaves
 from precaudit.emulate.precision import precision
 from precaudit.errors import PrecauditError

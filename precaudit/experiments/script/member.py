@@ -95,7 +95,7 @@ class Member:
         """To be called once torch is imported."""
         if not self.is_here:
             return
-        from precaudit.capture.dispatch import patches
+        from precaudit.capture.intercept import patches
 
         for method in patches.DEFAULT_GROUP:
             self._installed.enter_context(method.wrapped(self._noting_groups))
@@ -187,7 +187,7 @@ class Member:
         return {"originals": originals, "kept": self._kept}
 
     def _stand_in_for_sync_batch_norm(self) -> None:
-        from precaudit.capture.dispatch import patches
+        from precaudit.capture.intercept import patches
         from precaudit.emulate.sync_batch_norm import StandIn
 
         self._stand_in = stand_in = StandIn()

@@ -12,7 +12,7 @@ import torch
 from common import data, loss_of, net
 
 import precaudit
-from precaudit.capture.dispatch import patches
+from precaudit.capture.intercept import patches
 from precaudit.experiments.script.follower import Follower
 from precaudit.experiments.script.member import Member
 from precaudit.experiments.script.plan import Plan

@@ -6,7 +6,7 @@ from common import data, net, traced_call
 
 import precaudit
 from precaudit import _torch
-from precaudit.capture.dispatch import proofs
+from precaudit.capture.intercept import proofs
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

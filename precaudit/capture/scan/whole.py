@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precaudit.capture._numba.twins import NumbaTwins
+from precaudit.capture.scan.twins import NumbaTwins
 from precaudit.numerics.rounding import difference
 from precaudit.numerics.stats import norms, ratio
 from precaudit.rules.sampling import is_dense

@@ -20,17 +20,17 @@ class NumbaTwins:
         """For a tensor of this size. From the first large one on, numba takes the small ones too."""
         self._allowed = self._allowed or elements >= AFFORDABLE_FROM
         self._scanning = self._scanning or (self._allowed and elements >= WORTHWHILE_FROM)
-        return load("scans") if self._scanning else None
+        return load("scan.numba_twin") if self._scanning else None
 
     def columns(self, elements: int) -> ModuleType | None:
         """For samples of this size in all."""
-        return load("columns") if self._allowed and elements >= WORTHWHILE_FROM else None
+        return load("measure.numba_columns") if self._allowed and elements >= WORTHWHILE_FROM else None
 
 
 @cache
 def load(name: str) -> ModuleType | None:
     """That module of this package, or None without numba."""
     try:
-        return importlib.import_module(f"{__package__}.{name}")
+        return importlib.import_module(f"precaudit.capture.{name}")
     except ImportError:
         return None

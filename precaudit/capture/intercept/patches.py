@@ -176,7 +176,7 @@ BY_A_TRACE = (
     *PACKAGE_RUNS,
     GET_SIGNAL,
     SET_SIGNAL,
-    Setting("Dynamo's switch", "capture/dispatch/unseen.py", lambda: dynamo_switch().current()),
+    Setting("Dynamo's switch", "capture/intercept/unseen.py", lambda: dynamo_switch().current()),
     Setting("a graph's prologue", "capture/regions/dynamo.py", lambda: graph_prologue().current()),
     Setting("Inductor's launch", "capture/regions/dynamo.py", lambda: inductor_call().current()),
     Setting("recomputation", "capture/regions/dynamo.py", lambda: recomputation().current()),
@@ -204,7 +204,7 @@ BY_WINDOWS = (
     MODULE_CALL,
     SCALER_UPDATE,
     Setting(
-        "a compiled function's prologue", "capture/dispatch/unseen.py", lambda: compiled_prologue().current()
+        "a compiled function's prologue", "capture/intercept/unseen.py", lambda: compiled_prologue().current()
     ),
     Setting("a hook that counts steps", "capture/long_runs/clock.py", _torch.global_optimizer_hooks),
 )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from precaudit import _torch
-from precaudit.capture.dispatch.checksums import recorded_line, running_line
+from precaudit.capture.intercept.checksums import recorded_line, running_line
 from precaudit.records.ops import Phase
 from precaudit.records.source import SourceLine
 

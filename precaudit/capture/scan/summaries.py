@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from precaudit.capture._numba.twins import NumbaTwins
-from precaudit.capture.observe import scans
-from precaudit.capture.observe.waves import products
-from precaudit.capture.record.staging import SENT_WHOLE, Staging
+from precaudit.capture.devices.staging import SENT_WHOLE, Staging
+from precaudit.capture.scan import scans
+from precaudit.capture.scan.twins import NumbaTwins
+from precaudit.capture.scan.waves import products
 from precaudit.numerics import sketch
 from precaudit.numerics.formats import dtype_name
 from precaudit.numerics.waves import COUNT, as_complex, as_reals, from_products, turns

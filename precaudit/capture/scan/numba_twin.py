@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from precaudit.capture.observe import waves
-from precaudit.capture.observe.scans import HEAD, Scan
+from precaudit.capture.scan import waves
+from precaudit.capture.scan.scans import HEAD, Scan
 from precaudit.numerics import sketch, stats_numba, weights
 from precaudit.numerics import sketch_numba as kernels
 from precaudit.numerics.sketch import SUSPECT, WIDTH

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
-from precaudit.capture.dispatch.patches import Method
+from precaudit.capture.intercept import patches
+from precaudit.capture.intercept.patches import Method
 from precaudit.records.ops import UNKNOWN_TORCH
 
 

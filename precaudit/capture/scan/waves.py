@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from precaudit.capture.observe import scans
+from precaudit.capture.scan import scans
 from precaudit.numerics import waves
 
 _LONGEST = 1 << 18

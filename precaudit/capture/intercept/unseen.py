@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from precaudit import _torch
-from precaudit.capture.dispatch import patches
+from precaudit.capture.intercept import patches
 
 
 class Unseen:

@@ -13,10 +13,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import precaudit
-from precaudit.capture._numba import twins
-from precaudit.capture.measure import batched, columns, tally, whole
-from precaudit.capture.observe import summaries
+from precaudit.capture.measure import batched, columns, tally
 from precaudit.capture.record import builder
+from precaudit.capture.scan import summaries, twins, whole
 from precaudit.numerics import sketch
 
 LARGE = twins.WORTHWHILE_FROM
@@ -67,7 +66,7 @@ CASES = {
 def both_scans(monkeypatch):
     """Makes a value with numba and without, and says whether numba took every pass."""
     pytest.importorskip("numba")
-    compiled, taken = twins.load("scans"), []
+    compiled, taken = twins.load("scan.numba_twin"), []
 
     def noting(work):
         return lambda *args: taken.append(found := work(*args)) or found

@@ -1,1 +1,0 @@
-"""Optional numba twins of the passes over large CPU tensors. The torch code defines every result."""
