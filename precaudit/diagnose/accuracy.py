@@ -16,6 +16,12 @@ from precaudit.records.soundness import Soundness, soundness, working_format
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import RESULTS, Kind, Observation
 
+TRUE_ZERO = 1e5
+"""A result this many times further from its shadow than that is from zero is noise around a true zero.
+
+The shadow is then fp64's own noise, 2^29 times smaller than fp32's.
+"""
+
 
 class Cause(StrEnum):
     ORDER = "reduction order"
@@ -34,6 +40,8 @@ class Accuracy(Record):
     label: str
     rel: float
     """Infinite if the real values are not finite where the true ones are."""
+    is_noise: bool = False
+    """The error dwarfs the true values, as it must where those are zero. Then `rel` says nothing."""
 
     @property
     def digits(self) -> float:
@@ -74,9 +82,11 @@ def accuracies(trace: TraceRecord) -> list[Accuracy]:
         error = math.hypot(*(_norm(v.real - v.shadow) for v in values))  # type: ignore[operator]
         size = math.hypot(*(_norm(v.shadow) for v in values))  # type: ignore[arg-type]
         broken = any(v.nonfinite[0] > v.nonfinite[1] for v in values)
-        found.append(Accuracy(label, math.inf if broken else error / size if size else float(error > 0)))
+        rel = math.inf if broken else error / size if size else float(error > 0)
+        found.append(Accuracy(label, rel, not broken and error > TRUE_ZERO * size))
     if not found and trace.ops and (last := trace.ops[-1].total):
-        found.append(Accuracy("the last op's result", last.rel))
+        swamped = last.rel > TRUE_ZERO and not trace.ops[-1].nonfinite
+        found.append(Accuracy("the last op's result", last.rel, swamped))
     return found
 
 

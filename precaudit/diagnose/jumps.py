@@ -26,12 +26,15 @@ class Jump(NamedTuple):
 
 
 def largest_jump(trace: TraceRecord) -> Jump | None:
-    """The op whose total error most exceeds both its own and that of its inputs."""
+    """The op whose total error most exceeds both its own and that of its inputs, if a result feels that."""
     flow, jumps = Flow(trace), []
     for op in trace.ops:
         if op.total and _FACTOR * op.own.rel < op.total.rel < math.inf and not is_noise(op):
             before = max(op.own.rel, flow.arriving(op.node))
             if 0 < _FACTOR * before < op.total.rel:
                 nearby = (flow.nodes[key].site.op for key in (op.node, *flow.ancestors(op.node, 2)))
-                jumps.append(Jump(op, before, op.total.rel, any(name.endswith(KINKED) for name in nearby)))
+                kinked = any(name.endswith(KINKED) for name in nearby)
+                # A kink changes a few elements, which the samples of the next ops may miss.
+                if kinked or flow.effect_in_use(op.node).carried > 2 * before:
+                    jumps.append(Jump(op, before, op.total.rel, kinked))
     return max(jumps, key=lambda jump: jump.after / jump.before, default=None)

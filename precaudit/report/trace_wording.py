@@ -36,7 +36,24 @@ def _digits(found: Accuracy) -> str:
     if not found.rel:
         return "exact"
     digits = math.floor(found.digits)
-    return f"accurate to {text.count(digits, 'digit')}" if digits else f"off by {found.rel:.0%}"
+    if digits:
+        return f"accurate to {text.count(digits, 'digit')}"
+    return f"off by {found.rel:.0%}" if found.rel < 2 else "off by more than their own size"
+
+
+def _accuracy(trace: TraceRecord, results: list[Accuracy]) -> str:
+    noise = [text.safe(found.label) for found in results if found.is_noise]
+    measured = [found for found in results if not found.is_noise]
+    said = []
+    if measured:
+        least = max(measured, key=lambda found: found.rel)
+        which = f" at worst ({text.safe(least.label)})" if len(measured) > 1 and least.rel else ""
+        checked = ", as far as they were checked," if trace.unaudited else ""
+        said.append(f"The {'other ' if noise else ''}results{checked} are {_digits(least)}{which}")
+    if noise:
+        dwarfed = f"The error in {text.listed(noise)} dwarfs the true value"
+        said.insert(0, f"{dwarfed}, which is normal only if that is zero")
+    return ". ".join(said)
 
 
 def verdict(trace: TraceRecord) -> str:
@@ -76,7 +93,7 @@ def headline(trace: TraceRecord) -> str:
             f"the least accurate op is off by {text.number(worst[0].own.rel)}" if worst else "no op rounded"
         )
         opening = f"The results' accuracy was not measured (own_only); {largest}"
-    elif broken := [found.label for found in results if found.rel == math.inf]:
+    elif broken := [found.label for found in results if found.rel == math.inf and not found.is_noise]:
         return (
             "Some results are NaN or infinite where the true values are finite: "
             f"{text.safe(', '.join(broken))}."
@@ -88,10 +105,7 @@ def headline(trace: TraceRecord) -> str:
     elif not results:
         return "The results' accuracy could not be measured, since their shadows were out of date."
     else:
-        least = max(results, key=lambda found: found.rel)
-        which = f" at worst ({text.safe(least.label)})" if len(results) > 1 and least.rel else ""
-        checked = ", as far as they were checked," if trace.unaudited else ""
-        opening = f"The results{checked} are {_digits(least)}{which}"
+        opening = _accuracy(trace, results)
     lost = max(trace.rounded, key=_restored_error, default=None)
     if (
         lost
@@ -184,7 +198,10 @@ def next_step(trace: TraceRecord) -> str:
         return "Next: fix what ended the run, and trace again. Only the ops before it were checked."
     if trace.own_only:
         return "Next: trace without own_only=True, on a smaller batch if need be, to measure the results."
-    rel, limit = max((found.rel for found in accuracy.accuracies(trace)), default=0), accuracy.limit(trace)
+    results, limit = accuracy.accuracies(trace), accuracy.limit(trace)
+    if noise := [text.safe(found.label) for found in results if found.is_noise]:
+        return f"Next: unless {noise[0]} should be zero, precaudit.budget shows where its error comes from."
+    rel = max((found.rel for found in results), default=0)
     if rel == math.inf:
         return "Next: read the notes in run.findings, which say where values stop being finite."
     compare = "If another run differs, precaudit.compare(a, b) tells rounding from a bug."

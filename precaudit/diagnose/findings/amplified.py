@@ -14,6 +14,7 @@ from precaudit.diagnose.findings.wording import (
     percent,
     where,
 )
+from precaudit.numerics.formats import get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase
@@ -33,6 +34,8 @@ _GAIN_OF_A_SUM = 1000
 """A sum of terms of either sign comes out near zero by chance, so it has to cancel much more to count."""
 _VISIBLE = 3e-4
 """Half of fp32's digits."""
+_ROUNDINGS_BEFORE = 16
+"""How many unit roundoffs a tensor from before the trace may be off. Its shadow takes it as exact."""
 _MERGED = 0.2
 _MERGED_BEFORE_CANCELLING = 0.9
 """A cancellation magnifies any rounding and is a finding itself, so the cast must be worse than usual."""
@@ -71,17 +74,58 @@ def cancellations(flow: Flow) -> Iterator[Finding]:
         if not cancels(flow, op) or op.node in flow.after_a_fault:
             continue
         arriving, error = flow.arriving(op.node), flow.error(op.node)
-        if flow.effect(op.node).carried < min(error, 1) / 4:
+        # A result that is no worse than the inputs already were has not suffered from this op.
+        felt = max(min(error, 1), _GAIN * arriving) / 4
+        if flow.effect(op.node).carried < felt:
             continue
         if base(op) in _SUBTRACTIONS:
             what = f"Terms of about {amount(_operand_size(flow, op))} cancel to about {amount(rms(op))}"
         else:
             what = "Its arguments are close to 1" if base(op) in _LOGARITHMS else "Its terms nearly cancel"
-        problem = (
-            f"{what}, so their error of "
-            f"{arriving:.1e} leaves the result {off_by(error)}.{consequence(flow, op.node, error)}"
-        )
-        yield at(op, "cancellation", Severity.WARNING, problem, REARRANGE, arriving=arriving, error=error)
+        problem = f"{what}, so their error of {arriving:.1e} leaves the result {off_by(error)}."
+        if flow.effect_in_use(op.node).carried < felt:
+            severity = Severity.NOTE
+            problem += " That reaches only a value which nothing reads; the program uses a later one."
+        elif _may_be_zero(flow, op):
+            severity = Severity.NOTE
+            problem += (
+                " But the true difference may be zero: it is within the rounding of an operand that was "
+                "made before the trace."
+            )
+        else:
+            severity = Severity.WARNING
+            problem += consequence(flow, op.node, error)
+        yield at(op, "cancellation", severity, problem, REARRANGE, arriving=arriving, error=error)
+
+
+def _may_be_zero(flow: Flow, op: OpRecord) -> bool:
+    """Whether the op takes a stored tensor from a computed one, and leaves only the former's rounding.
+
+    So it is in `output - expected`. The shadow takes `expected` as exact, and so gives its rounding as the
+    true difference. In `(a + b) - a`, whatever error `a` has cancels too, and the shadow is right.
+    """
+    operands = flow.inputs(op.node)
+    if base(op) not in _SUBTRACTIONS or len(operands) != 2:
+        return False
+    for stored, computed in (operands, operands[::-1]):
+        source = _source_of(flow, stored)
+        if source is None or source in flow.ancestors(computed, len(flow.nodes)):
+            continue
+        rounding = get_format(flow.nodes[source].dtype).unit_roundoff
+        if rms(op) <= _ROUNDINGS_BEFORE * rounding * _operand_size(flow, op):
+            return True
+    return False
+
+
+def _source_of(flow: Flow, key: int) -> int | None:
+    """The floats from before the trace that this node is, or is a copy or a cast of."""
+    while (node := flow.nodes.get(key)) and "float" in node.dtype:
+        if node.role is Role.SOURCE:
+            return key
+        if node.role not in (Role.MOVE, Role.CAST) or not node.inputs:
+            break
+        key = node.inputs[0]
+    return None
 
 
 def collapses(flow: Flow) -> Iterator[Finding]:

@@ -6,17 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from precaudit.diagnose.accuracy import TRUE_ZERO
 from precaudit.diagnose.faults import faults
+from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import RESULTS, Kind, Observation
-
-_TRUE_ZERO = 1e5
-"""A result this many times further from its shadow than that is from zero is noise around a true zero.
-
-The shadow is then fp64's own noise, 2^29 times smaller than fp32's.
-"""
 
 
 class Effect(NamedTuple):
@@ -92,19 +88,53 @@ class Flow:
 
     def is_true_zero(self, key: int) -> bool:
         op = self.ops.get(key)
-        return op is not None and not op.nonfinite and self.error(key) > _TRUE_ZERO
+        if op is None or op.nonfinite:
+            return False
+        # Where the real noise happens to be nil, the result is zero, and all of its error is the shadow's.
+        exactly_zero = self.error(key) == 1 and op.own.rel == 0
+        if exactly_zero and 0 < self.arriving(key) < FP32.unit_roundoff / TRUE_ZERO:
+            return True
+        return self.error(key) > TRUE_ZERO
+
+    @cached_property
+    def superseded(self) -> set[int]:
+        """Values that nothing read, from a place that ran again and whose later value led to a result.
+
+        That place makes intermediates, of which the program uses only some. An ODE solver fits a polynomial
+        to every step, and evaluates it only if a requested time lies in that step.
+        """
+        needed, places_used_later, found = set(self.results), set(), set()
+        for key in sorted(self.nodes, reverse=True):
+            node = self.nodes[key]
+            if key in needed:
+                needed.update(node.inputs)
+                places_used_later.add(node.site.place)
+            elif self.is_end(key) and node.role is not Role.ESCAPE and node.site.place in places_used_later:
+                found.add(key)
+        return found
 
     def effect(self, key: int) -> Effect:
         return self._effects.get(key) or Effect(self.error(key), key)
 
+    def effect_in_use(self, key: int) -> Effect:
+        """The same, if what is `superseded` counts as no result."""
+        return self._effects_in_use.get(key) or self.effect(key)
+
     @cached_property
     def _effects(self) -> dict[int, Effect]:
+        return self._effects_without(set())
+
+    @cached_property
+    def _effects_in_use(self) -> dict[int, Effect]:
+        return self._effects_without(self.superseded) if self.superseded else self._effects
+
+    def _effects_without(self, ends: set[int]) -> dict[int, Effect]:
         effects: dict[int, Effect] = {}
         for key in sorted(self.nodes, reverse=True):
             error = 0.0 if self.is_true_zero(key) else self.error(key)
             if self.nodes[key].role is Role.ESCAPE:
                 error = self.error(self.nodes[key].inputs[0])
-            onward = [Effect(math.inf, key)] if self.is_end(key) else []
+            onward = [Effect(math.inf, key)] if self.is_end(key) and key not in ends else []
             onward += [effects[k] for k in self.readers.get(key, ()) if k in effects]
             best = max(onward, key=lambda e: (min(e.carried, error), e.end in self.results), default=None)
             effects[key] = Effect(min(error, best.carried), best.end) if best else Effect(0.0, key)

@@ -52,7 +52,9 @@ def percent(share: float) -> str:
 def off_by(rel: float) -> str:
     if not math.isfinite(rel):
         return "not finite"
-    return f"off by {percent(rel)}" if 0.01 <= rel < 100 else f"off by {rel:.1e} of its size"
+    if rel >= 2:
+        return f"off by {amount(rel)} times its true size"
+    return f"off by {percent(rel)}" if rel >= 0.01 else f"off by {rel:.1e} of its size"
 
 
 def format_name(op: OpRecord) -> str:
