@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from precaudit.diagnose.accuracy import TRUE_ZERO
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, ValueGap, Verdict
 from precaudit.records.findings import Finding
 from precaudit.records.ops import Site
@@ -181,6 +182,12 @@ def closer(comparison: ComparisonRecord) -> str | None:
     row = max(measured, key=lambda row: max(row.error_a or 0, row.error_b or 0))
     a, b = row.error_a or 0.0, row.error_b or 0.0
     figures = f"{row.label}: {text.number(a)} in a, {text.number(b)} in b"
+    # Two different programs have two different shadows, and the nearer run is not the right one for that.
+    if comparison.verdict not in EQUIVALENT and not row.agrees:
+        off = f"run a is off by {text.number(a)} and b by {text.number(b)}"
+        return f"Against its own shadow, {off} ({row.label})."
+    if min(a, b) > TRUE_ZERO:
+        return f"Both runs' errors in {row.label} dwarf its true value, which is normal only if that is zero."
     if min(a, b) > _FAR:
         return f"Neither run is close to fp64 ({figures})."
     if max(a, b) < 1.5 * min(a, b):
@@ -201,10 +208,13 @@ def division(comparison: ComparisonRecord) -> str | None:
             f"The narrower format decides the verdict, but it makes only {part} of the rounding in the ops "
             "that differ. The rest is reduction order."
         )
-    said = (
-        f"Of the rounding in the ops that differ, {1 - share:.0%} is reduction order and {share:.0%} "
-        "reduced precision"
-    )
+    order, precision = f"{1 - share:.0%}", f"{share:.0%}"
+    said = f"Of the rounding in the ops that differ, {order} is reduction order"
+    if "0%" in (order, precision):
+        kind = "reduction order" if precision == "0%" else "reduced precision"
+        said = f"The rounding in the ops that differ is {kind}"
+    else:
+        said += f" and {precision} reduced precision"
     if comparison.verdict is Verdict.REDUCTION_ORDER and share > 0.5:
         return f"{said}: the order starts the gap, and the narrow format that both runs share sets its size."
     return f"{said}."
@@ -217,7 +227,7 @@ def resolution(comparison: ComparisonRecord) -> str | None:
         return (
             f"A change of under {text.number(comparison.resolution)} that alters no op would not have shown."
         )
-    return f"Other mathematics that moves a result by {text.number(comparison.resolution)} would have shown."
+    return f"A bug that moved a result by {text.number(comparison.resolution)} of its size would have shown."
 
 
 def findings(comparison: ComparisonRecord) -> list[tuple[str, Finding]]:

@@ -1,6 +1,7 @@
 """Printing. A full disk, a closed pipe or a narrow encoding never raises, nor changes the exit status."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,8 @@ from precaudit.report.text import safe
 
 _NOTEBOOK_WIDTH = 96
 """The characters that fit in JupyterLab on a laptop, beside its file browser."""
+_PADDING = re.compile(r"(?<! ) +$", re.MULTILINE)
+"""rich fills each row of a table with spaces, which wrap in a narrower window and clutter a log."""
 
 
 def show(parts: Iterable[RenderableType], stream: TextIO | None = None) -> None:
@@ -35,7 +38,7 @@ def show(parts: Iterable[RenderableType], stream: TextIO | None = None) -> None:
             )
         with console.capture() as captured:
             console.print(Group(*parts))
-        _write(captured.get(), stream)
+        _write(_PADDING.sub("", captured.get()), stream)
 
 
 class _Console(Console):

@@ -8,6 +8,8 @@ from common import traced_call
 from compare_kit import Apply
 
 import precaudit
+from precaudit.report import terminal
+from precaudit.report.comparison import render_comparison
 
 X = torch.linspace(20, 21, 64)
 
@@ -44,6 +46,26 @@ def test_fp32_against_fp64_is_not_put_down_to_reduction_order():
 def test_a_small_share_of_the_narrower_format_is_explained(share, words):
     diff = compared(X.log, lambda: X.bfloat16().log())
     assert words in said(replace(diff, precision_share=share))
+
+
+def test_a_share_of_nothing_is_not_mentioned():
+    narrow = compared(X.log, lambda: X.bfloat16().log())
+    reordered = compared(lambda: X.log().sum(), lambda: X.log().cumsum(0)[31] + sum(X.log()[32:]))
+    assert (narrow.verdict, reordered.verdict) == ("reduced_precision", "reduction_order")
+    assert "differ is reduced precision." in said(narrow) and "differ is reduction order." in said(reordered)
+    assert "0%" not in said(narrow) + said(reordered)
+
+
+def test_of_two_different_programs_neither_is_called_closer():
+    report = said(compared(X.log1p, lambda: X.bfloat16().log()))
+    assert "different_math" in report and "closer" not in report
+    assert "Against its own shadow, run a is off by" in report
+
+
+def test_printed_lines_end_without_padding(capsys):
+    terminal.show(render_comparison(compared(X.log, X.log1p)))
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) > 5 and [line for line in lines if line.endswith(" ")] == []
 
 
 @pytest.mark.parametrize("order", [1, -1])
