@@ -25,6 +25,7 @@ from precaudit.capture.observe.observer import Observer
 from precaudit.capture.record import environment
 from precaudit.capture.record.builder import TraceBuilder, describe
 from precaudit.capture.reference.originals import Originals
+from precaudit.capture.reference.packing import Packing
 from precaudit.capture.reference.restorer import Restorer
 from precaudit.capture.regions.dynamo import CompiledGraphs
 from precaudit.capture.regions.kernels import CustomKernels
@@ -137,6 +138,7 @@ class Session:
             CompiledGraphs(self.mode).install(stack)
             TritonLaunches().install(stack)
             CustomKernels(self.mode).install(stack)
+            Packing(self.mode).install(stack)
             self.job.install(stack)
             for method in (*patches.SHARING, *patches.COPYING):
                 stack.enter_context(method.wrapped(partial(self._noting_reads, method)))

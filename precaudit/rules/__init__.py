@@ -35,7 +35,7 @@ REPLAY = Rule()
 def rule_for(op: Signature) -> Rule:
     rule = registered(op) or random.rule(op)
     if op.namespace not in ("aten", "prims"):
-        return rule or REPLAY_FOREIGN
+        return rule or quantization.rule(op) or REPLAY_FOREIGN
     return rule or optimizers.foreach_rule(op) or elementwise.rule(op) or REPLAY
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from precaudit.rules.call import Call
-from precaudit.rules.registry import Rule, register
+from precaudit.rules.call import Call, Signature
+from precaudit.rules.registry import Results, Rule, Scale, absolute, register
 
 
 def _fake_quantize(call: Call) -> tuple[Tensor, Tensor]:
@@ -63,3 +63,47 @@ def _integer_product(call: Call) -> Tensor:
 register("_weight_int4pack_mm_for_cpu", Rule(_int4_product, operands=("self",)))
 register("_weight_int8pack_mm", Rule(_int8_product, operands=("self",)))
 register("_int_mm", Rule(_integer_product))
+
+
+DEQUANTISED = "<dequantised weight>"
+"""An extra argument of bitsandbytes' 4-bit ops: the matrix that their codes and scales stand for."""
+SCALE_GROUP = 256
+"""Scales that bitsandbytes quantises together. Its products accept no other number."""
+
+
+def _with_weight(call: Call) -> Call:
+    call = call.map(Tensor.detach)  # the library's own parameters override `to`
+    return call.replace(**{DEQUANTISED: call.run() if call.op.base == "dequantize_4bit" else _weight(call)})
+
+
+def _weight(call: Call) -> Tensor:
+    """The matrix that a product multiplies by, from the library's own ops."""
+    ops, x, scales = torch.ops.bitsandbytes, call["A"], call["absmax"]
+    if scales.dim() == 2:  # repacked for the CPU: only the product reads that layout, and always in bf16
+        return call.replace(A=torch.eye(x.shape[-1], dtype=torch.bfloat16)).run().t()
+    if (levels := call.get("absmax_8bit")) is not None:
+        centred = ops.dequantize_blockwise(levels, scales, call["absmax_code"], SCALE_GROUP, torch.float32)
+        scales = centred + call["absmax_offset"]
+    kind = call.get("quant_type") or ("nf4" if call["code"][0] == -1 else "fp4")
+    return ops.dequantize_4bit(call["B"], scales, call["blocksize"], kind, call["shapeB"], torch.float32)
+
+
+def _four_bit(call: Call) -> Tensor:
+    weight = call[DEQUANTISED].to(call["A"].device, torch.float64)
+    if call.op.base == "dequantize_4bit":
+        return weight
+    return torch.nn.functional.linear(call["A"], weight, call.get("bias"))
+
+
+def _four_bit_scale(call: Call, results: Results) -> dict[str, Scale]:
+    """A kernel may round each weight and each of its products to the result's format."""
+    magnitude = _four_bit(absolute(call).replace(**{DEQUANTISED: call[DEQUANTISED].abs()}))
+    return {"out": Scale(call["A"].shape[-1] + 1, magnitude, staged=2)}
+
+
+def rule(op: Signature) -> Rule | None:
+    if op.namespace != "bitsandbytes" or op.written:
+        return None
+    if op.base in ("gemm_4bit", "gemv_4bit"):
+        return Rule(_four_bit, resolve=_with_weight, scale=_four_bit_scale, operands=("A",))
+    return Rule(_four_bit, resolve=_with_weight) if op.base == "dequantize_4bit" else None

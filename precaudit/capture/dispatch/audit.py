@@ -100,6 +100,7 @@ class Audit:
         self._returned = self.host_reads.behind(self.site, self._arguments)
         if not provenance.own_only and not drawing and self._has_levels():
             self.following = following.Following(call, rule, self.site, self.states, provenance)
+            self.inputs, self.taint = self.following.origin or (self.inputs, self.taint)
         if self.written and not drawing:
             self.own = self._new_own({})
             if not provenance.own_only and not self._keeps_exact():

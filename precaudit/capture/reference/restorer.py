@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.reference import casts, quantised, simulated
+from precaudit.capture.reference import casts, codebooks, libraries, quantised, simulated
 from precaudit.capture.reference.merged import find_merge
 from precaudit.capture.reference.originals import Originals
 from precaudit.capture.shadow import levels, memory
 from precaudit.capture.shadow.losses import Losses, integer_format, losses_of
+from precaudit.capture.shadow.packed import Packed
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import UsageError
 from precaudit.numerics.formats import FP32, dtype_name, format_of
@@ -66,6 +68,13 @@ class Restorer:
             if self.kept is not None:
                 self.kept.keep(leaf.name, leaf.tensor)
         replaced: set[int] = set()
+        parts = defaultdict(list)
+        for leaf in leaves:
+            parts[id(leaf.outer)].append(leaf)
+        for name, tensor, _, _ in state:
+            if id(tensor) in parts and (found := libraries.unpacked(tensor)):
+                leaves = [leaf for leaf in leaves if leaf.outer is not tensor]
+                replaced |= self._packed(name, parts[id(tensor)], found)
         for leaf in filter(lambda leaf: quantised.holds_levels(leaf.tensor), leaves):
             others = [tensor for tensor in modules[leaf.site.module] if tensor is not leaf.tensor]
             if _is_largest_of_its_kind(leaf.tensor, others):
@@ -193,6 +202,44 @@ class Restorer:
             self._note(leaf, fmt, standing, detail=said)
         return set()
 
+    def _packed(self, label: str, parts: list[Leaf], found: libraries.Unpacked) -> set[int]:
+        """A weight in a 4-bit format that its library has dequantised. `parts` hold its codes and scales."""
+        codes = max(parts, key=lambda part: part.tensor.numel())._replace(name=label)
+        values, book = found
+        standing, said = Standing.UNCHECKED, "no unquantised original was at hand"
+        candidates = list(self._candidates(codes._replace(tensor=values)))
+        for name, original, laid in _laid_like(values, candidates):
+            if losses := codebooks.fit(values, laid, book, _roundoff([values, original])):
+                real = values if laid is original else values.mT
+                self._stand_in(codes, name, real.to(original.dtype), original)
+                self._note(codes, book.name, Standing.RESTORED, losses)
+                return self._bypass(codes, parts, Packed(values, laid, (), error=losses.error))
+            standing = Standing.MISFIT
+            said = f"dequantised by its library, it is not the original {name} rounded to {book.name}"
+        for name, _, laid in _laid_like(values, candidates):
+            if codebooks.could_fit(values, laid, book):
+                standing, said = Standing.UNCHECKED, f"it is {name} rounded only if it went through 16 bits"
+        self._note(codes, book.name, standing, detail=said)
+        if standing is Standing.UNCHECKED:
+            for part in parts:
+                if part.inside:
+                    self._stand_in(part, part.name, part.tensor, part.tensor)
+            return set()
+        if self.originals.binding:
+            self._refusals.append(f"{label} is not the reference's quantised: {said}")
+        self._stand_in(codes, label, values, values)
+        return self._bypass(codes, parts, Packed(values, values, ()))
+
+    def _bypass(self, codes: Leaf, parts: list[Leaf], packed: Packed) -> set[int]:
+        """The dequantised weight gets its shadow from `packed`. Any other use of the codes has none."""
+        node = self._node(codes)
+        assert node is not None
+        self.provenance.packed.add(replace(packed, inputs=(node,)))
+        for part in parts:
+            self._node(part)
+        self.provenance.touch(codes.tensor).lost = codes.site
+        return {id(codes.outer)}
+
     def _candidates(self, leaf: Leaf) -> Iterator[tuple[str, Tensor]]:
         """The weights of the module of the same name and, for a port, any that resemble the levels."""
         for name, original in self._named.items():
@@ -268,6 +315,14 @@ def _is_derived(name: str, weight: Tensor, originals: Originals) -> bool:
 def _near(weight: Tensor, namesake: Tensor | None, originals: Originals) -> list[Tensor]:
     candidates = originals.named.values() if namesake is None else [namesake]
     return [original for original in candidates if simulated.is_near(weight, original)]
+
+
+def _laid_like(values: Tensor, named: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each original, and its views in the shape of `values`. GPT-2's layers keep their weights transposed."""
+    for name, original in named:
+        for laid in (original, original.mT):
+            if laid.shape == values.shape:
+                yield name, original, laid
 
 
 def _roundoff(tensors: Iterable[Tensor]) -> float:

@@ -21,7 +21,7 @@ from precaudit.numerics.formats import format_of
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import Site
 from precaudit.records.rounded import Rounded, Standing
-from precaudit.rules import domains
+from precaudit.rules import domains, quantization
 from precaudit.rules.call import Call, Signature, is_inexact, map_tensors, tensors_in
 from precaudit.rules.registry import Rule, Unsupported
 
@@ -36,10 +36,13 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _STOCHASTIC = "Compare with rounding to nearest: the shadow cannot skip a stochastic rounding."
 _CLIPPED = "Clamp the levels to their format's range, after dividing by the scale, for the shadow to skip it."
 _NOT_VALUES = "it uses quantised weights as codes or bits, which their unrounded values cannot follow"
+_UNKNOWN_CODES = "it reads 4-bit codes, and nothing shows what they were made from"
 
 
 @cache
 def may_quantise(op: Signature) -> bool:
+    if quantization.rule(op):
+        return True
     base = op.base.removesuffix("_")
     return op.namespace == "aten" and (base in ("round", "floor", "clamp", "clip") or "fake_quantize" in base)
 
@@ -70,6 +73,8 @@ class Following:
         self.scales_back = False
         self.brought = 0.0
         """The error that the result has for its shadow's skipping the rounding."""
+        self.origin: tuple[tuple[int, ...], int] | None = None
+        """The nodes that the result's shadow comes from and their taint, if it bypasses some arguments."""
         self._unwrapped: Tensor | None = None
         """What the op gives on the rounded levels if no integer overflows."""
         self._ended: list[tuple[Quantiser, Standing, float]] = []
@@ -77,7 +82,9 @@ class Following:
 
     def _prepare(self) -> None:
         call, base = self.call, self.base
-        if casts_to_fp8(call):
+        if quantization.DEQUANTISED in call.args:
+            self._unpacking()
+        elif casts_to_fp8(call):
             pending = self._levels(self.source)
             self.levels = pending and replace(pending, unrounded=self._unrounded(self.source))
         elif "fake_quantize" in base and "backward" not in base:
@@ -92,6 +99,22 @@ class Following:
             self._clamping(name, *bounds)
         elif self.given:
             self._reading()
+
+    def _unpacking(self) -> None:
+        call = self.call
+        found = self.provenance.packed.find(call[quantization.DEQUANTISED])
+        if found is None:
+            raise Unsupported(_UNKNOWN_CODES)
+        packed, unrounded = found
+        given = {name: call[name] for name in (*self.rule.operands, "bias") if call.get(name) is not None}
+        shadows = {name: self._shadow(tensor) for name, tensor in given.items()}
+        result = self.rule.reference(call.replace(**shadows, **{quantization.DEQUANTISED: unrounded}))
+        self.levels, self.scales_back = Levels(result, of_weights=True), True
+        inputs, taint = packed.inputs, packed.taint
+        for state in (self.states[id(tensor)] for tensor in given.values()):
+            if state.node is not None:
+                inputs, taint = (*inputs, state.node), taint | state.taint
+        self.origin = inputs, taint
 
     def _fake_quantising(self) -> None:
         call = self.call

@@ -11,6 +11,7 @@ from precaudit.capture.scan.summaries import Summaries
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.doubts import OVERWRITTEN, Doubts
 from precaudit.capture.shadow.memory import ShadowMemory, StorageState
+from precaudit.capture.shadow.packed import PackedTensors
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, Node, Role, Taint
 from precaudit.records.ops import Phase, Site
@@ -38,6 +39,7 @@ class Provenance:
         """May start the shadow of a storage from before the trace with its unrounded values."""
         self.labels: dict[StorageState, str] = {}
         """What to call a storage from before the trace, should it be read. These are an optimizer's."""
+        self.packed = PackedTensors()
         self.unquantised = False
         """The shadows skip the rounding of whatever is quantised inside the trace."""
 
