@@ -20,6 +20,8 @@ _GAP = "A gap is the relative difference between the two runs."
 _SHADOW = "Each run was also repeated in fp64, where rounding all but vanishes; that copy is its shadow."
 _NOT_OPS = {"source": "a tensor that no traced op made", "input": "the model's input"}
 """Sites that stand for something other than an op."""
+_FAULTS = ("wrong_kernel", "miscompiled")
+"""The causes for which the programs are the same, and one run did not compute its program."""
 _FAR = 0.5
 """A relative error at which a result says nothing of its true value. One that is all NaN measures 1."""
 
@@ -116,7 +118,7 @@ def legend(comparison: ComparisonRecord) -> str:
         return f"{_GAP} Run a is PyTorch's, and b the other runtime's. Only a has a shadow, its copy in fp64."
     if all(value.shadow_gap is None for value in comparison.values):
         return f"{_GAP} A shadow is a run's copy in fp64, and here there are not two to compare."
-    if comparison.cause == "wrong_kernel":
+    if comparison.cause in _FAULTS:
         reading = "A wrong kernel need not show in the shadows: it is found by checking each op by itself."
     elif comparison.verdict is Verdict.UNDETERMINED or comparison.basis is Basis.STRUCTURE:
         reading = "Here the shadows cannot settle whether the gap is rounding."
@@ -182,8 +184,11 @@ def closer(comparison: ComparisonRecord) -> str | None:
     row = max(measured, key=lambda row: max(row.error_a or 0, row.error_b or 0))
     a, b = row.error_a or 0.0, row.error_b or 0.0
     figures = f"{row.label}: {text.number(a)} in a, {text.number(b)} in b"
+    # Data is kept as digests, which give no distance. Its errors then cannot add up to the gap, as they must.
+    if (row.real_gap or 0) > 2 * (a + b + (row.shadow_gap or 0)):
+        return None
     # Two different programs have two different shadows, and the nearer run is not the right one for that.
-    if comparison.verdict not in EQUIVALENT and not row.agrees:
+    if comparison.verdict not in EQUIVALENT and row.shadow_gap is not None and not row.agrees:
         off = f"run a is off by {text.number(a)} and b by {text.number(b)}"
         return f"Against its own shadow, {off} ({row.label})."
     if min(a, b) > TRUE_ZERO:
@@ -227,7 +232,9 @@ def resolution(comparison: ComparisonRecord) -> str | None:
         return (
             f"A change of under {text.number(comparison.resolution)} that alters no op would not have shown."
         )
-    return f"A bug that moved a result by {text.number(comparison.resolution)} of its size would have shown."
+    return (
+        f"A change of formula that moved a result by {text.number(comparison.resolution)} would have shown."
+    )
 
 
 def findings(comparison: ComparisonRecord) -> list[tuple[str, Finding]]:
@@ -235,7 +242,7 @@ def findings(comparison: ComparisonRecord) -> list[tuple[str, Finding]]:
     entries = []
     for group in by_line(list(comparison.findings)):
         first, runs = group[0], {finding.run for finding in group}
-        if first.site == comparison.origin and comparison.cause == "wrong_kernel":
+        if first.site == comparison.origin and comparison.cause in _FAULTS:
             continue  # the verdict has said all of it
         who = "both runs" if len(runs) > 1 else f"run {first.run}"
         entries.append((f"{first.kind} in {who}, at {text.place(first.site)}", first))

@@ -6,6 +6,8 @@ import pytest
 import torch
 from common import traced_call
 from compare_kit import Apply
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import precaudit
 from precaudit.report import terminal
@@ -106,3 +108,24 @@ def test_equal_bits_warn_of_a_hidden_factor_also_after_python_has_read_a_value()
     diff = precaudit.compare(run(1.0), run(1 + 1e-5))
     assert diff.verdict == "identical" and "shadows of 0.<out>" in diff.warnings[0]
     assert not precaudit.compare(run(1.0), run(1.0)).warnings
+
+
+def test_a_miscompile_is_said_once_and_not_looked_for_in_the_shadows():
+    def wrong_backend(graph, examples):
+        return aot_autograd(fw_compiler=lambda module, _: make_boxed_func(lambda x: (x * 3,)))(
+            graph, examples
+        )
+
+    def double(x):
+        return x * 2
+
+    compiled = torch.compile(double, backend=wrong_backend)
+    diff = compared(lambda: double(X), lambda: compiled(X))
+    assert diff.cause == "miscompiled" and "Finding" not in said(diff)
+    assert "need not show in the shadows" in said(diff) and "Run a is closer to fp64" in said(diff)
+
+
+def test_errors_that_cannot_add_up_to_the_gap_name_no_closer_run():
+    diff = compared(X.log, lambda: X.bfloat16().log())
+    apart = replace(diff, values=tuple(replace(value, real_gap=1.0) for value in diff.values))
+    assert "closer" in said(diff) and "closer" not in said(apart)
