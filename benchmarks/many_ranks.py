@@ -1,6 +1,10 @@
 """How the time and the memory of `compare` grow with the number of ranks: `python -m benchmarks.many_ranks`.
 
 The ranks are real processes in DDP. Each measurement has a new interpreter, and is in CPU time.
+
+The bug is another epsilon in one LayerNorm of the last rank, which every comparison must name. It fails if a
+trace takes 1.25 times as long at 64 ranks as at 16, or if 64 ranks need the memory of more than 12 for each
+side.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """The speed and memory targets, as ratios within one run. `make bench` runs them.
 
 F is the floor for a shadowed step: the plain step plus the same step of `model.double()`.
+
+A traced step is the best of five later steps of one trace, taking turns with its baselines. A compiled one is
+the mean of eight, each on a new batch. Peak memory is the resident memory that the model and two steps add to
+a new process.
 """
 
 import subprocess

@@ -3,6 +3,15 @@
 `observed=` is a result that was computed elsewhere. It becomes the row "observed", which says what format
 explains it and which orders, if any, reproduce its bits.
 
+Each element is held to `|result - f(x~)| <= g S + u_out |f(x~)| + underflow`, where `f` is the exact op, `x~`
+its operands as the kernel read them, and `S` the sum of the terms' absolute values. For `n` roundings, `g` is
+`n u` in the worst case, and `sqrt(n) u` in the probable bound, which holds while the roundings share no sign.
+The cost of rounding the operands is computed, not bounded. Since the bounds are generous for long sums, an
+observed result is also flagged if it is 8 times further off than the worst sound order.
+
+A match of bits shows that an order can give them, not that it ran. Within fp16's range, fp16 and TF32
+operands are the same numbers, so an fp32 result is called TF32 unless an fp16 order reproduces it.
+
 How accurate is one matrix product in each mode?
 
 >>> import torch, precaudit

@@ -1,4 +1,11 @@
-"""The pytest plugin. Pytest loads it in every project, so it imports the rest only for a marked test."""
+"""The pytest plugin. Pytest loads it in every project, so it imports the rest only for a marked test.
+
+The marker traces a test's body, and not its fixtures. A baseline holds each result's error against fp64, and
+the largest own error of each op in each module, without line numbers. A figure may grow to
+`--precaudit-growth` times its saved value, or times one rounding in the saved format if that is larger. A new
+or renamed op is held only through the results. Saving updates the tests that passed and keeps the others. A
+run that compared or saved no test fails.
+"""
 
 import json
 import math

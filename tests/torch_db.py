@@ -3,6 +3,11 @@
 It is a program, not a test module, because importing those tables changes torch's global flags.
 It exits with 1 if the trace crashed, changed a bit, broke a bound, called a kernel faulty or
  was wrong without saying so.
+
+An entry counts as audited if none of its samples left anything in `unaudited`. Its shadow must be within
+1e-10 of the fp64 run, except for random ops, `empty`, casts, kernels that hold an fp32 constant, and samples
+in which the shadow had to follow a decision; `--verbose` names them. The variant `sampled` shrinks the sample
+until these small ops are sampled too, and holds each record against the exhaustive one.
 """
 
 import argparse

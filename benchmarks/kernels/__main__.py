@@ -4,6 +4,11 @@
     python -m benchmarks.kernels --compile [NAME ...]   # compile each twin for sm_90, and launch nothing
 
 It needs `pip install triton einops` and `pip install --no-deps liger-kernel fla-core`, and no GPU.
+
+Each function runs forward and backward, at tiny shapes and with an autotuner's first configuration, against
+plain PyTorch in fp32. The interpreter has no bf16 arithmetic, so the 16-bit runs are in fp16. Each bug is
+planted in turn in each kernel that it fits, and left out if it moves no result by 1e-6. A model wrote the
+bugs and chose the functions, which are not all that the libraries have.
 """
 
 import argparse

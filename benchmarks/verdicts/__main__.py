@@ -4,6 +4,20 @@ Run `python -m benchmarks.verdicts`. It fails on any wrong verdict of either, or
 0.5% undetermined, or places under 95% of the bugs in their module, or 90% of those in ports.
 A bug is placed if a suspect is in its module; a faulty kernel only with its cause and its run. It also fails
 if an origin that is stated as certain is in another module.
+
+Each pair trains small models for one or two steps, in fp32 or in emulated TF32, bf16 or fp16. Its kind is a
+rewrite, a custom kernel, logging, a number that Python feeds back, exact ties, or a tiny architecture of
+`transformers`. The peers compare the last gradients and the parameters at their default tolerances.
+
+A planted bug changes a module's output or gradient, a norm's epsilon, the label smoothing or the learning
+rate. Its size is log-uniform from 1e-6 to 1, and it is drawn again if it moves no fp64 result by over 1e-13.
+A kernel's fault is from 30 epsilons of the run's format up to 1, or turns NaN into zero, and is drawn again
+unless it moves the results by over 4 times the pair's other rounding. A bug is too faint if it changed no
+bit, or moved no result by the comparison's resolution, and a warning says so. That is neither placed nor
+wrong.
+
+A port is a rewrite of a two-layer `LlamaForCausalLM`, whose seed picks its weights' layout, its kernels and
+its precision. Half of the ports have one of 19 bugs.
 """
 
 import argparse

@@ -117,6 +117,29 @@ def compare(a: Side, b: Side) -> Comparison:
 
     Each run is a `Trace` or the path of a saved one; for several ranks, a list of them or their folder.
 
+    The verdict rests on results, step by step: watched values, the models' outputs, the gradients as the
+    optimizer receives them, and the parameters and buffers after each step. The runs need not execute the
+    same ops. What only one run has is listed in `skipped`.
+
+    - Weights are matched by name, and otherwise by their starting values, also if they are fused, split or
+      transposed. Several models are paired by their values and their use, not by the order of their calls.
+      Which tensors share memory is part of the starting state.
+    - Rows are matched by the model's arguments, so a batch may be shuffled, or divided among micro-batches
+      and ranks. If one run reads only some of the other's rows and a value is watched, the outputs are
+      compared at the rows in common.
+    - Other data, such as labels, is compared by whole storages. Reading another slice of the same tensor
+      therefore counts as different mathematics, and not as different inputs.
+    - A value that is watched once for each part of a batch is combined by concatenation, mean or sum,
+      whichever fits. One that is computed from all-reduced values alone is compared as it is.
+    - Once all else agrees, the loss given to `backward` is compared. If the runs compute it by different ops,
+      a difference is only a warning, since one may stand in for the other. Watch it to have it decide.
+    - Outputs that cannot be lined up rule out `identical`. They also rule out rounding, unless they lead to a
+      result that was compared.
+    - Weights that are swapped in for an evaluation count only through its outputs. An average of the weights
+      is compared only if it is watched, or called as a model.
+    - Of two long runs, the windows that start at the same step are compared, and the first with more than
+      rounding decides.
+
     Running in bf16 changes the output, but only by rounding. Another activation is a real difference:
 
     >>> import torch, precaudit

@@ -158,6 +158,23 @@ def guard(
     a trace, which is printed unless `quiet`, and saved in `folder` unless that is None. The run then goes
     on with the bits that it would have had. The first `max_incidents` such steps are replayed.
 
+    To replay, it notes the model's arguments, its small buffers, the random and autocast state, and the ops
+    from the model's output to the loss. It keeps no activations. On a GPU, the host waits once for each
+    backward pass.
+
+    - Under gradient accumulation, the micro-batch that failed is replayed. If the loop sees a NaN loss and
+      skips backward or raises, the forward pass is.
+    - A step that a `GradScaler` skips is routine, unless the unscaled loss is not finite or the scale has
+      fallen below 1.
+    - Under DDP each rank replays by itself. FSDP, DTensor and `SyncBatchNorm` models need the other ranks,
+      and cannot be replayed. That, or a replay that does not fail, is the finding `not_reproduced`.
+    - A compiled model's kernels are replayed, but under `torch.compile(DDP(model))` the replay is eager.
+    - The replay holds what followed a call of the model with gradients on, since the last backward pass. An
+      earlier broken value is reported as an input. That includes a `no_grad` pass, the start of
+      `model.forward(x)`, and a weight that the optimizer has made NaN.
+    - A backward pass that runs inside a module or a compiled function is not seen. The guard says so at the
+      end.
+
     >>> import torch, precaudit
     >>> _ = torch.manual_seed(0)
     >>> model = torch.nn.Linear(4, 1)

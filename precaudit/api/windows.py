@@ -1,4 +1,10 @@
-"""Tracing a few stretches of a long run, with no dispatch mode in between."""
+"""Tracing a few stretches of a long run, with no dispatch mode in between.
+
+Steps count from 0. One ends with an update by one of torch's optimizers, so a GAN's iteration counts twice,
+and updates that are written by hand do not count. A window opens at the first call of a module in its first
+step, and its shadows start from the weights of that moment. If ranks get out of step, as under DDP's
+`join()`, they wait for the timeout, warn, and open no more windows.
+"""
 
 import threading
 from collections.abc import Callable

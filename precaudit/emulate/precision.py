@@ -25,6 +25,25 @@ def precision(mode: str | torch.dtype, gpu: str | None = None) -> AbstractContex
 
     The innermost block wins, and everything is restored on exit. Call `backward()` inside the block.
 
+    A whole training loop may run in one block: unlike `torch.autocast`, it forgets its cast weights after
+    each `optimizer.step()`. After an update by hand, call `torch.clear_autocast_cache()`. Autocast and the
+    emulation belong to the thread that entered the block, while the TF32 flags are global.
+
+    Except in "fp32", the block runs under a dispatch mode, also on CUDA. So `torch.compile` runs eagerly,
+    higher-order ops such as `torch.cond` are not supported, and timings mean nothing. On a CPU:
+
+    - Matrix-vector products stay in fp32 under TF32, as recorded on an H100. So do depthwise convolutions and
+      fused attention, and a 16-bit convolution is rounded before its bias is added; these follow torch's CUDA
+      design, and like the backward pass have not been checked against recordings.
+    - cuBLAS and cuDNN choose kernels by shape. A product whose sum cuBLAS splits has other bits, and an H100
+      ran a small convolution in fp32 where the CPU predicts TF32.
+    - Elementwise ops, norms and reductions use the CPU's kernels in CUDA's dtypes. Attention that the CPU
+      cannot fuse runs as plain matmuls, and recurrent layers step by step. Complex and sparse products are
+      not emulated.
+    - A hard-coded `torch.autocast("cuda", enabled=False)` does not reach CPU tensors; use `x.device.type`.
+    - `gpu` has no effect on fp32, convolutions, attention, `mv`, `dot` or `addbmm`. Only "h100" has been
+      checked against hardware; the others come from published parameters.
+
     See on a CPU what TF32 does on a GPU. It keeps 11 bits of each operand, so the `2**-12` is lost:
 
     >>> import torch, precaudit

@@ -10,6 +10,9 @@ Walk along K in blocks, carrying an fp32 accumulator. In each block:
 
 An accumulator that reaches 2^128 becomes infinite and stays so. An infinite or NaN operand gives what
 IEEE arithmetic gives.
+
+The GPUs' parameters are those published with Microsoft's MMA-Sim, and with Khattak and Mikaitis's models of
+tensor cores. Only the H100's have been checked against recordings.
 """
 
 import math

@@ -46,6 +46,11 @@ def advise(
     The set has been run, and misses the target without any one of its members. If even fp32 misses it,
     `advice.met` is false. The model and the RNG are left as they were.
 
+    The set is small, but not proven the smallest: it comes from a bisection over the modules, in about
+    `log2(modules)` plain runs for each member. A kept module runs without autocast on inputs cast to fp32,
+    and its output stays fp32. Only a call of a module counts, so code in the model's own `forward` can be
+    kept only with the whole model, and code in `loss_fn` not at all. No loss scaling is applied.
+
     Which layers must stay out of bf16 for the output to keep four digits?
 
     >>> import torch, precaudit

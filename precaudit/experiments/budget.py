@@ -57,6 +57,10 @@ def budget(
     Each share costs one traced run, so a module is divided among its submodules only if it holds more than
     `resolution` of the squared error; 0 divides them all. The model and the RNG are left as they were.
 
+    Shares are of the squared error, and add up if the errors are independent. Where they are not, as when
+    ReLUs flip, `caveats` says so. A rounding belongs to the module that makes it, so really keeping a module
+    in fp32 can gain less than its share, or more; `top_in_fp32` is that real run.
+
     Which layer is to blame for the error in bf16? Autocast keeps LayerNorm in fp32, so it is the Linear:
 
     >>> import torch, precaudit

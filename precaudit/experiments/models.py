@@ -53,6 +53,10 @@ def check_models(
     `steps` updates; without one, several steps use SGD. Both runs get the same random numbers, and the models
     and the random state are left as they were. `keep_inputs` and `keep_mb` are those of `trace`.
 
+    The batch is moved to each model's device, and cast to its dtype if the model refuses it otherwise. The
+    models stay in their modes, so call `eval()` to leave dropout out. A copy of each model's weights is kept
+    in host memory. Put the original first, which saves a rerun.
+
     One model may be the other cast, quantised, merged with its adapter, or ported. Here the bf16 model is
     the fp32 one up to rounding, until it gets another GELU, whose effect is far smaller than that rounding:
 

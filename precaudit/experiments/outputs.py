@@ -47,6 +47,11 @@ def check_outputs(model: Callable[..., Any], batch: Any, outputs: Any, *, mode: 
     The yardstick is the error that PyTorch itself makes in `mode`. Nothing inside the other runtime is seen,
     so a bug that is no larger than that passes; `resolution` says how large one could be.
 
+    A bare array stands for the model's first output, and integer arrays are not compared. An error of up to 4
+    times the yardstick is rounding. One of over 30 times is `different_math`, with more room for long sums
+    and tiny arrays. The verdict is `undetermined` in between, and if the model draws random numbers, has an
+    unchecked op, or is itself off by 10%.
+
     >>> import torch, precaudit
     >>> _ = torch.manual_seed(0)
     >>> model, x = torch.nn.Linear(16, 8), torch.randn(32, 16)

@@ -26,6 +26,10 @@ def check_runs(a: Callable[[], Side], b: Callable[[], Side], *, quiet: bool = Fa
     its own model and data. Every call starts from the same random state. Unless `quiet`, a line on standard
     error says why a run is repeated.
 
+    The real gaps, the errors and the findings in the report are those of the untouched runs. If a rerun
+    starts from other values, or fails only when it is steered, the first verdict stands, with a warning.
+    Ranks that a function starts are steered too, but get no reference.
+
     Here Python reads a mean, which bf16 rounds to 3. `compare` cannot know what comes of that:
 
     >>> import torch, precaudit

@@ -50,6 +50,9 @@ def sweep(
     Every mode gets the same random draws. The model, its buffers, its gradients and the RNG are left as
     they were. A mode that overflows or raises becomes a row that says so.
 
+    A 16-bit draw is made in fp32 and rounded. No mode takes the fused path of torch's transformer layers, and
+    fp16 runs without loss scaling unless `loss_fn` scales the loss.
+
     What would TF32 or bf16 cost this model's gradients?
 
     >>> import torch, precaudit

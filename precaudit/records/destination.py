@@ -1,4 +1,9 @@
-"""Where a run saves its trace by itself, and what becomes of an earlier run's trace there."""
+"""Where a run saves its trace by itself, and what becomes of an earlier run's trace there.
+
+The earlier trace stays if the run fails before it has traced anything, or inside the first of its repeating
+windows; the new one then ends in `.unfinished`. It moves to the folder `earlier-traces` wherever replacing it
+would lose windows or an incident, or keeping it would let an old result pass for a new one.
+"""
 
 import os
 import shutil

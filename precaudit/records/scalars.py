@@ -3,6 +3,8 @@
 A number is data if Python had read it from data before an op took it. What was read before the trace shows
 only by how it varies: a setting is one number at its place, and labels are many. Other numbers stay, so that
 a report can name an epsilon or a learning rate.
+
+Runs whose hidden numbers differ are `undetermined`, unless another input shows them to be `different_inputs`.
 """
 
 import math

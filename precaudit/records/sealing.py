@@ -1,7 +1,19 @@
 """Taking the user's data out of a trace, and leaving digests by which two runs still line up.
 
 Data is what a model is given, what the run reads from before the trace, and every integer result, such as a
-generated token. `docs/file-format.md` says what is left of each.
+generated token. A buffer is data too if it holds several integers, or if data is copied into it.
+
+What is left:
+
+- Of a tensor of up to 256 elements, digests. Of floats also one linear combination for every 8 distinct
+  elements, and at most four. Of a larger tensor, digests and four combinations.
+- Of an argument of over 16 elements, also its norm and two more combinations, by which a shard is placed.
+- Of each row, digests. That of a label depends on its row of features too.
+- Of the tokens of a training step, one digest for each row, and where its padding is. In a step without a
+  backward pass, one for each token and each `torch.cat` of them, by which decoding is lined up.
+- Of a guard's incident, which is never lined up, nothing by row or by token.
+
+The index of an op's worst element is often a token or a label, so a file has it only for a suspect kernel.
 """
 
 import math

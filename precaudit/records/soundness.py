@@ -1,6 +1,11 @@
 """The one judge of kernels: a result's own error, against what a sound kernel could make of its arguments.
 
 Capture measures, and `judge` alone decides. It tries the steps of `Soundness` in order.
+
+What fits no step is doubtful, and makes a comparison `undetermined`: noise as large as a 16-bit accumulator's
+in a kernel that is not known to have one, or a small factor for each row, which a missing term would also
+give. Decompositions with several right answers, such as `svd`, are at most doubtful. In 16-bit formats the
+worst-case bound is wide, and catches only gross faults.
 """
 
 import math

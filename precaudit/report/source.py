@@ -1,4 +1,8 @@
-"""Quoting the source at a site, if its file is at hand and still reads as it did in the run."""
+"""Quoting the source at a site, if its file is at hand and still reads as it did in the run.
+
+A trace holds only the CRC-32 of the site's line and of two lines on either side. The report reads them from
+the path that the run used. If the file is missing, too large or edited, it gives the file and the line alone.
+"""
 
 import os
 import textwrap

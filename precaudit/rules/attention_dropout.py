@@ -2,6 +2,9 @@
 
 The kernel shows its mask if it is called from the same random state with scores of zero, and with columns of
 the identity as values: each feature of the result is then one key's weight, or zero if that was dropped.
+
+That takes one call for every head's width of keys, and a byte for each score until backward. Two kernels draw
+other masks from one seed, so such a pair of runs is `different_randomness`.
 """
 
 from weakref import WeakKeyDictionary

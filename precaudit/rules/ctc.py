@@ -1,4 +1,7 @@
-"""Connectionist temporal classification. cuDNN's and MIOpen's kernels take only fp32."""
+"""Connectionist temporal classification. cuDNN's and MIOpen's kernels take only fp32.
+
+Their rules follow torch's source, and have never met a real kernel.
+"""
 
 from typing import Any
 

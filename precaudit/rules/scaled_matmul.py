@@ -1,4 +1,7 @@
-"""Products of fp8 operands, each with scales for the whole, for rows or for blocks. No kernel takes fp64."""
+"""Products of fp8 operands, each with scales for the whole, for rows or for blocks. No kernel takes fp64.
+
+The layouts of block scales follow torch's source, and have never met a real kernel.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 Each rank puts its digests in the store and reads those of rank 0 and of its neighbour, so the cost does not
 grow with the number of ranks.
+
+It covers the first 32 steps and the last, of models in DDP, and of other models if all ranks started from
+equal parameters and took an optimizer step.
 """
 
 import hashlib

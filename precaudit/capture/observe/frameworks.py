@@ -1,4 +1,15 @@
-"""What precaudit knows of the insides of DeepSpeed and Lightning. It imports neither."""
+"""What precaudit knows of the insides of DeepSpeed and Lightning. It imports neither.
+
+Under Lightning, the model's calls are those inside `training_step`. Under DeepSpeed:
+
+- The gradients cannot be read in a step without an update, in 16 bits without ZeRO, or if the data-parallel
+  group is not the whole world. They are then listed as not compared.
+- Stages 1 and 3 take the gradients' norm in different formats, so the gap between them is
+  `reduced_precision`.
+- On a GPU, the flag for overflow that stages 1 and 2 exchange counts as computed bytes, and is unchecked.
+- ZeRO 3 sends padding that it never writes. The trace sets that to zero, since it could hold a NaN.
+- A difference in the update itself is placed at the all-gather that follows it.
+"""
 
 import math
 import sys

@@ -1,4 +1,15 @@
-"""What went wrong in one run. Each rule yields one finding for each occurrence, and they are merged here."""
+"""What went wrong in one run. Each rule yields one finding for each occurrence, and they are merged here.
+
+An error reaches a result if it stays large at every op on some way to it. A value that nothing reads may be a
+result, and counts as one. Ops that only pass a fault on get no finding. These are no alarm:
+
+- A mask that is or becomes `-inf`, noise around a true zero, a 16-bit copy of master weights that does not
+  move, and Kahan summation give nothing.
+- An overflow in backward after which a `GradScaler` skips the step is a note. In forward no scale cures it.
+- So is a NaN that fp64 gives too and that the program discards, as in `where(x > 0, x.log(), 0)`.
+- So is an op beyond its bound but within 4 ULPs, a 16-bit gradient that keeps half of its digits, and a drift
+  of under 1% in the norm of `clip_grad_norm_`, which only scales the step.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

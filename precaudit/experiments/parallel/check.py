@@ -62,6 +62,16 @@ def check_parallel(
 
     Is it safe to split this model's batch? No: BatchNorm would take its statistics from each part alone.
 
+    Whatever in `batch` is as long as its first tensor is divided into consecutive rows. Ranks use NCCL if the
+    model is on CUDA and each has a GPU, and otherwise Gloo over loopback. They get this process's random
+    state, default dtype and backend flags. One that raises, dies or hangs gives a `RankError`, at most 15
+    seconds after the timeout. "fsdp" shards the model as one unit; to check your own wrapping, trace your own
+    job.
+
+    "data_parallel" is torch's class if there are enough GPUs, and otherwise its arithmetic on one device.
+    Under an outer bf16 autocast that class runs its replicas in fp16, but `mode="bf16"` holds them to bf16.
+    To see what your own code does, put your `torch.autocast` in `loss_fn`.
+
     >>> import torch, precaudit
     >>> _ = torch.manual_seed(0)
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.BatchNorm1d(4))

@@ -2,6 +2,10 @@
 
 A new interpreter finds `startup/sitecustomize.py` on its path, and a forked one has the hooks of its parent.
 Either traces only if it turns out to be a rank, so loader workers and pools run as they always do.
+
+A process is traced if it joins a process group, if `torch.multiprocessing.spawn` started it, or if nothing
+above it traced when it started. One with another Python environment, with `-I`, `-E` or `-S`, or with a
+replaced `PYTHONPATH` is missed, and on Windows all are.
 """
 
 import atexit

@@ -1,4 +1,12 @@
-"""Starting a trace at a script's first model call, and ending it after enough steps."""
+"""Starting a trace at a script's first model call, and ending it after enough steps.
+
+Building the model, loading it and wrapping it come before that call, and so give the starting weights. Trial
+calls inside a constructor do not count, and a compiled function does. One thread is traced: the main one, or
+another that first calls a model in training mode with gradients on.
+
+`--steps N` raises `SystemExit(0)` at the first model call after step N, so `finally` blocks run and later
+checkpoints do not. Ranks end at their next call with gradients on, since one of them may evaluate alone.
+"""
 
 import gc
 import os

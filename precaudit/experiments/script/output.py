@@ -1,4 +1,8 @@
-"""`OUT` of `precaudit run`: one trace, or a folder with one for each rank and the script's other runs."""
+"""`OUT` of `precaudit run`: one trace, or a folder with one for each rank and the script's other runs.
+
+`OUT` holds the run with the most ranks, and `OUT/other-runN` the script's Nth. The file of a rank that saved
+nothing this time moves to `earlier-traces`, so that it cannot pass for a new one.
+"""
 
 import os
 import re

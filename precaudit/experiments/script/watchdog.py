@@ -1,4 +1,9 @@
-"""Ending a script that waits for ranks which will never answer, if the user has asked for a short run."""
+"""Ending a script that waits for ranks which will never answer, if the user has asked for a short run.
+
+A short run is one under `diff`, one that `--steps` ends, or one with `--timeout`. Only processes that descend
+from the command, on its own host, are signalled. Ranks that deadlock with none dead wait for their process
+group's timeout, as they would without precaudit.
+"""
 
 import os
 import signal

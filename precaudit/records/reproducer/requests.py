@@ -1,4 +1,10 @@
-"""How a user names the ops whose inputs a trace should keep."""
+"""How a user names the ops whose inputs a trace should keep.
+
+`train.py:26` keeps the first call of each op at that line, in each module, forward and backward. Any of
+`op=aten.exp step=3 call=2 module=blocks.2` may follow, in that order, to narrow it. An op takes its inputs'
+size from the budget, and 16 bytes for each element of its results. Unasked, a trace on the CPU keeps one call
+at each place where a kernel is plainly faulty, and at most 16 in all.
+"""
 
 import re
 from dataclasses import dataclass
