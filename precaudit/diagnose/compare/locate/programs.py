@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from precaudit.diagnose.compare.match.gaps import FLOOR
-from precaudit.diagnose.compare.match.runs import Ref, Run
+from precaudit.diagnose.compare.match.runs import Ref, Run, op_name
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase
@@ -22,11 +22,6 @@ _NO_OP = (Role.STATE, Role.SOURCE, Role.ESCAPE)
 _LOWEST = {-fmt.max for fmt in (FP16, BF16, FP32, FP64)} | {-math.inf}
 _PLAIN_SUM = "add", (("alpha", 1),)
 _SIZED = ("arange", "ones_like", "zeros_like", "zeros", "new_zeros", "ones", "new_ones", "zero")
-
-
-def op_name(node: Node) -> str:
-    """The same for an op's in-place, out-of-place and foreach forms."""
-    return node.site.op.rpartition(".")[2].removeprefix("_foreach_").removesuffix("_")
 
 
 def is_copy(node: Node) -> bool:

@@ -1,10 +1,12 @@
-"""One side of a comparison: the traces of all its ranks, indexed."""
+"""One side of a comparison: the traces of all its ranks as one graph, joined by collectives and messages."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
+from precaudit.diagnose.compare.match.mesh import Mesh
 from precaudit.errors import UsageError
 from precaudit.records.graph import HostRead, Node, Role
 from precaudit.records.ops import OpRecord, Site, Unaudited
@@ -13,6 +15,19 @@ from precaudit.records.values import Kind, Observation
 
 Ref = tuple[int, int]
 """A node's key and its rank. Sorting gives the order of execution."""
+
+_LINEAR = ("add", "sub", "mul", "div", "neg")
+
+
+@dataclass(eq=False)
+class Joint:
+    """One collective or message, with the nodes of all its ranks."""
+
+    reduces: bool
+    message: bool
+    ranks: list[int] = field(default_factory=list)
+    reads: list[Ref] = field(default_factory=list)
+    writes: list[Ref] = field(default_factory=list)
 
 
 class Run:
@@ -33,6 +48,20 @@ class Run:
             for seen in trace.observations:
                 step = 0 if seen.kind in (Kind.START, Kind.SOURCE, Kind.DRAW) else seen.site.step
                 self._seen[seen.kind, step][seen.name].append(seen)
+        self.joints = self._joints()
+        self.joint_of = {ref: joint for joint in self.joints for ref in joint.writes}
+        self.mesh = Mesh.shown_by(self.ranks, (joint.ranks for joint in self.joints if not joint.message))
+        self._awaiting: dict[int, set[Ref]] = {}
+
+    def _joints(self) -> list[Joint]:
+        joints: dict[str, Joint] = {}
+        for rank, trace in self.traces.items():
+            for transfer in trace.transfers:
+                joint = joints.setdefault(transfer.key, Joint(transfer.reduces, transfer.message))
+                joint.ranks.append(rank)
+                joint.reads += filter(self.has, ((key, rank) for key in transfer.reads))
+                joint.writes += filter(self.has, ((key, rank) for key in transfer.writes))
+        return list(joints.values())
 
     @property
     def ranks(self) -> int:
@@ -132,35 +161,39 @@ class Run:
         op = self.ops.get(ref)
         return op.total.rel if op and op.total else 0.0
 
-    def ancestors(self, refs: Iterable[Ref], stop: Collection[Ref] = ()) -> set[Ref]:
-        """`refs` and all that they were computed from, back to but without the nodes in `stop`."""
-        found = set(refs)
+    def ancestors(
+        self,
+        refs: Iterable[Ref],
+        stop: Collection[Ref] = (),
+        through: Callable[[Ref], bool] = lambda ref: True,
+    ) -> set[Ref]:
+        """`refs` and all that any rank computed them from, without `stop`. Only `through` some nodes."""
+        found, crossed = set(refs), set()
         todo = list(found)
         while todo:
-            for earlier in self.inputs(todo.pop()):
-                if earlier not in found and earlier not in stop:
-                    found.add(earlier)
-                    todo.append(earlier)
+            if not through(ref := todo.pop()):
+                continue
+            earlier = self.inputs(ref)
+            if (joint := self.joint_of.get(ref)) and joint not in crossed:
+                crossed.add(joint)
+                earlier += joint.reads
+            fresh = [other for other in earlier if other not in found and other not in stop]
+            found.update(fresh)
+            todo += fresh
         return found
 
     def lineage(self, refs: Iterable[Ref]) -> set[Ref]:
         """The ancestors of `refs`, also by way of Python numbers and of other ranks."""
         found = fresh = self.ancestors(refs)
+        # An older trace does not say what was sent, but a collective's result has it among its inputs.
+        sent = [ref for joint in self.joints for ref in joint.reads]
         collectives = {ref: node.site for ref, node in self.nodes() if node.site.op.startswith("c10d.")}
-        sent = [
-            ref
-            for rank, trace in self.traces.items()
-            for transfer in trace.transfers
-            for key in transfer.reads
-            if self.has(ref := (key, rank))
-        ]
         while fresh:
             nodes = [(self.node(ref), ref[1]) for ref in fresh]
             linked = {(node.returned, rank) for node, rank in nodes}
             lines = {self.site(ref) for ref in self.reads if ref in linked}
             last = {rank: key for key, rank in sorted(fresh)}
             steps = {collectives[ref].step for ref in fresh if ref in collectives}
-            # An older trace does not say what was sent, but a collective's result has it among its inputs.
             entrances = {ref for ref in sent or collectives if self.site(ref).step in steps}
             for ref, read in self.reads.items():
                 # Untouched shadows that agree show that such a read did not matter. Steered ones do not.
@@ -180,13 +213,73 @@ class Run:
         """The nodes that depend on a parameter or buffer."""
         return self.descendants({ref for ref, node in self.nodes() if node.role is Role.STATE})
 
-    def descendants(self, refs: set[Ref]) -> set[Ref]:
-        """`refs` and all that was computed from them."""
-        found = set(refs)
-        for ref, node in self.nodes():
-            if any((key, ref[1]) in found for key in node.inputs):
-                found.add(ref)
-        return found
+    def awaiting_sum(self, axis: int) -> set[Ref]:
+        """The values that go into a reduction along an axis, with at most copies and scalings on the way."""
+        if axis not in self._awaiting:
+            given = (r for j in self.joints if j.reduces and self.mesh.spans(j.ranks, axis) for r in j.reads)
+            self._awaiting[axis] = self.ancestors(given, through=self._passes_on)
+        return self._awaiting[axis]
+
+    def goes_into_sum(self, refs: list[Ref]) -> bool:
+        return any(not self.awaiting_sum(axis).isdisjoint(refs) for axis in range(len(self.mesh.axes)))
+
+    def _passes_on(self, ref: Ref) -> bool:
+        node = self.node(ref)
+        if ref in self.joint_of:
+            return self.joint_of[ref].reduces
+        return node.role in (Role.MOVE, Role.CAST) or op_name(node) in _LINEAR
+
+    @cached_property
+    def _users(self) -> dict[Ref | Joint, list[Ref | Joint]]:
+        """A joint stands between its reads and its writes, so that the edges grow linearly with the ranks."""
+        users: dict[Ref | Joint, list[Ref | Joint]] = {ref: [] for ref, _ in self.nodes()}
+        for ref, _ in self.nodes():
+            for earlier in self.inputs(ref):
+                users[earlier].append(ref)
+        for joint in self.joints:
+            users[joint] = [*joint.writes]
+            for read in joint.reads:
+                users[read].append(joint)
+        return users
+
+    @cached_property
+    def _depths(self) -> dict[Ref | Joint, int]:
+        missing = Counter(chain.from_iterable(self._users.values()))
+        depths = dict.fromkeys(self._users, 0)
+        ready = [item for item in self._users if not missing[item]]
+        while ready:
+            item = ready.pop()
+            for user in self._users[item]:
+                depths[user] = max(depths[user], depths[item] + 1)
+                missing[user] -= 1
+                if not missing[user]:
+                    ready.append(user)
+        return depths
+
+    def order(self, ref: Ref) -> tuple[int, int, int]:
+        """Sorts each node after all that it was computed from. Keys do that only within one rank."""
+        return self._depths[ref], ref[1], ref[0]
+
+    def descendants(self, refs: Iterable[Ref]) -> set[Ref]:
+        todo: list[Ref | Joint] = [*refs]
+        found = set(todo)
+        while todo:
+            fresh = [user for user in self._users[todo.pop()] if user not in found]
+            found.update(fresh)
+            todo += fresh
+        return {ref for ref in found if not isinstance(ref, Joint)}
+
+    def users(self, ref: Ref) -> list[Ref]:
+        """The nodes of the same rank that read this one."""
+        return [user for user in self._users[ref] if not isinstance(user, Joint)]
+
+    def is_read(self, ref: Ref) -> bool:
+        return bool(self._users.get(ref))
+
+
+def op_name(node: Node) -> str:
+    """The same for an op's in-place, out-of-place and foreach forms."""
+    return node.site.op.rpartition(".")[2].removeprefix("_foreach_").removesuffix("_")
 
 
 def _of_all(steps: Sequence[Step]) -> Step:

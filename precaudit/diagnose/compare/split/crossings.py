@@ -51,7 +51,7 @@ def entry_scale(a: Calls, b: Calls) -> float | None:
     ours, theirs = a.pieces(Kind.BOUNDARY_GRADIENT), b.pieces(Kind.BOUNDARY_GRADIENT)
     shared = [key for key in ours if key in theirs and ours[key].refs]
     # Several boundaries get that gradient, and a stage's own is none of the whole model's.
-    depths = {key: min(map(a.layout.graph.order, ours[key].refs))[0] for key in shared}
+    depths = {key: min(map(a.layout.run.order, ours[key].refs))[0] for key in shared}
     for key in (key for key in shared if depths[key] == min(depths.values())):
         boundary = _Boundary(key, ours[key], theirs[key], (a, b))
         for fit in fits.fits(ours[key], theirs[key], fits.by_size):
@@ -66,7 +66,7 @@ def entry_scale(a: Calls, b: Calls) -> float | None:
 class _Boundary:
     def __init__(self, key: Key, ours: Pieces, theirs: Pieces, calls: tuple[Calls, Calls]) -> None:
         self.key, self.sides, self.dividing = key, (ours, theirs), [each.dividing for each in calls]
-        self.error = max((side.graph.run.error(ref) for side in self.sides for ref in side.refs), default=0.0)
+        self.error = max((side.run.error(ref) for side in self.sides for ref in side.refs), default=0.0)
 
     def crossing(self, scale: float) -> Crossing | None:
         options = [

@@ -28,8 +28,8 @@ class SplitDivergence(Divergence):
 
     def __init__(self, tensors: Tensors, steps: list[Step], step: int) -> None:
         self.tensors, self.split_steps, self.here = tensors, steps[: step + 1], steps[step]
-        self.graphs = [calls.layout.graph for calls in self.here.calls]
-        self.a, self.b = (graph.run for graph in self.graphs)
+        self.runs = [calls.layout.run for calls in self.here.calls]
+        self.a, self.b = self.runs
         self.start, self.all_steps = Start(), [each.found for each in steps]
         self.steps, self.now = self.all_steps[: step + 1], self.here.found
         self.only_parameters = all(result.kind is Kind.PARAMETER for result in self.now.disagreeing)
@@ -86,12 +86,11 @@ class SplitDivergence(Divergence):
     def _narrow(self) -> tuple[Side, Side]:
         same, failing = list(self._same()), self.now.disagreeing
         self.matched, cones = [], []
-        for i, graph in enumerate(self.graphs):
-            run = graph.run
+        for i, run in enumerate(self.runs):
             apart = set(run.refs(seen for result in failing for seen in (result.a, result.b)[i]))
             whole = (seen for pair in same for seen in pair[i] if covers(run, seen))
             stop = set(run.refs(whole)) - apart
-            cones.append(graph.ancestors(apart, stop))
+            cones.append(run.ancestors(apart, stop))
             # Equal norms narrow the suspects, but they must not hide an input that differs.
             alike = (s for c in self.crossings if self._agrees(c) for s in (c.a, c.b)[i] if covers(run, s))
             self.matched.append(stop | set(run.refs(alike)) - apart)
@@ -106,13 +105,13 @@ class SplitDivergence(Divergence):
         first = self.first or self.first_result
         self._apart = first.a, first.b
         x, y = (
-            Side(graph.run, cones[i], graph.ancestors(graph.run.refs(self._apart[i]), self.matched[i]))
-            for i, graph in enumerate(self.graphs)
+            Side(run, cones[i], run.ancestors(run.refs(self._apart[i]), self.matched[i]))
+            for i, run in enumerate(self.runs)
         )
         return x, y
 
     def _when(self, seen: list[Observation]) -> tuple[float, ...]:
-        return min(map(self.graphs[1].order, self.b.refs(seen)), default=(math.inf,))
+        return min(map(self.runs[1].order, self.b.refs(seen)), default=(math.inf,))
 
     @cached_property
     def _healed(self) -> dict[tuple[int, bool], set[Ref]]:
@@ -121,9 +120,9 @@ class SplitDivergence(Divergence):
     def healed(self, index: int, backward: bool) -> set[Ref]:
         """All that boundaries which agree were computed from, in one direction of this step."""
         if (index, backward) not in self._healed:
-            graph, run = self.graphs[index], self.graphs[index].run
+            run = self.runs[index]
             agreeing = (c for c in self.crossings if c.backward == backward and self._agrees(c))
-            self._healed[index, backward] = graph.ancestors(
+            self._healed[index, backward] = run.ancestors(
                 run.refs(seen for c in agreeing for seen in (c.a, c.b)[index] if covers(run, seen)),
                 through=lambda ref: (
                     (site := run.site(ref)).step == self.step and (site.phase is Phase.BACKWARD) == backward
@@ -149,14 +148,14 @@ class SplitDivergence(Divergence):
         return self._unconfirmed(0), self._unconfirmed(1)
 
     def _unconfirmed(self, index: int) -> set[Ref]:
-        side, graph = self.sides[index], self.graphs[index]
+        side, run = self.sides[index], self.runs[index]
         layouts = [calls.layout for calls in self.here.calls]
         same = twins.confirmed(self.sides, layouts, index, self.scale ** (1 if index else -1))
         same |= self.healed(index, False) | self.healed(index, True)
         last = set(side.run.refs(self._apart[index]))
         # The value that differs may have a twin's norm, in another order.
         open_ = (side.suspects - same) | (last if last <= same else set())
-        return graph.ancestors(last, through=open_.__contains__) & open_
+        return run.ancestors(last, through=open_.__contains__) & open_
 
     @cached_property
     def changes(self) -> list[Change]:

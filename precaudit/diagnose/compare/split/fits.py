@@ -121,9 +121,9 @@ class Placed:
     @property
     def awaits_sum(self) -> bool:
         """Whether the ranks go on to take the sums that it takes. Calls add up without a collective."""
-        graph, refs = self.pieces.graph, self.pieces.refs
+        run, refs = self.pieces.run, self.pieces.refs
         across = (axis for axis in self.summed if axis != self.pieces.calls)
-        return all(graph.awaiting_sum(axis).issuperset(refs) for axis in across)
+        return all(run.awaiting_sum(axis).issuperset(refs) for axis in across)
 
 
 class Fit(NamedTuple):

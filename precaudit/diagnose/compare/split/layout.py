@@ -9,7 +9,6 @@ from typing import NamedTuple
 from precaudit.diagnose.compare.match.alignment import Part, parts_of
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.split import naming
-from precaudit.diagnose.compare.split.graph import Graph
 from precaudit.diagnose.compare.split.pieces import Pieces
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
@@ -25,8 +24,8 @@ class Key(NamedTuple):
 
 
 class Layout:
-    def __init__(self, graph: Graph, names: dict[int, naming.Names]) -> None:
-        self.graph, self.run, self.names = graph, graph.run, names
+    def __init__(self, run: Run, names: dict[int, naming.Names]) -> None:
+        self.run, self.names = run, names
         self._state: dict[tuple[Kind, int], dict[str, dict[int, Observation]]] = {}
 
     def name(self, seen: Observation) -> str:
@@ -56,17 +55,17 @@ class Layout:
     def start(self, name: str) -> Pieces:
         """A rank that builds the whole model and runs a part of it holds only what it reads."""
         every = list(self.state(Kind.START)[name].values())
-        read = [s for s in every if s.value.sharded or self.graph.is_read((s.node or 0, s.site.rank))]
-        return Pieces.of(self.graph, ((0, seen) for seen in read or every))
+        read = [s for s in every if s.value.sharded or self.run.is_read((s.node or 0, s.site.rank))]
+        return Pieces.of(self.run, ((0, seen) for seen in read or every))
 
     def watched(self, step: int) -> dict[str, Pieces]:
         found = self.run.seen(Kind.WATCHED, step)
-        return {name: Pieces.of(self.graph, _numbered(seen)) for name, seen in found.items()}
+        return {name: Pieces.of(self.run, _numbered(seen)) for name, seen in found.items()}
 
 
 def layouts(a: Run, b: Run) -> tuple[Layout, Layout]:
     """The run with fewer ranks gives the names."""
-    ours, theirs = Graph(a), Graph(b)
+    ours, theirs = a, b
     if a.ranks > b.ranks:
         return Layout(ours, naming.names(ours, theirs)), Layout(theirs, {})
     return Layout(ours, {}), Layout(theirs, naming.names(theirs, ours))
@@ -124,7 +123,7 @@ class Calls:
                     ref = seen.node or 0, part.rank
                     if kind in (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT):
                         found[Key(self.layout.name(seen), turn)].append(seen)
-                    elif ref not in (self.layout.graph.derived if kind is Kind.INPUT else inner):
+                    elif ref not in (self.layout.run.derived if kind is Kind.INPUT else inner):
                         found[Key(self._short(seen, part), turn)].append(seen)
         numbered: dict[Key, list[tuple[int, Observation]]] = defaultdict(list)
         for key, observations in found.items():
@@ -132,7 +131,7 @@ class Calls:
                 numbered[key._replace(call=call) if self.paired else key].append(
                     (0 if self.paired else call, seen)
                 )
-        return {key: Pieces.of(self.layout.graph, seen) for key, seen in numbered.items()}
+        return {key: Pieces.of(self.layout.run, seen) for key, seen in numbered.items()}
 
     def _short(self, seen: Observation, part: Part) -> str:
         """The stages on one rank are models of their own, whose names would hide that they are one."""
@@ -157,12 +156,12 @@ class Calls:
         for stage, parts in stages.items() if len(stages) > 1 else ():
             given = run.refs(s for part in parts for s in part.arguments if "float" in s.value.dtype)
             step = parts[0].arguments[0].site.step if given else 0
-            behind = self.layout.graph.ancestors(given, through=partial(self._leads_in, step, every))
+            behind = self.layout.run.ancestors(given, through=partial(self._leads_in, step, every))
             found |= (behind & every) - outputs[stage]
         return found
 
     def _leads_in(self, step: int, outputs: set[Ref], ref: Ref) -> bool:
         """A stage receives its argument before its forward pass, and so at the end of the step before."""
         node = self.layout.run.node(ref)
-        moves = ref in self.layout.graph.joint_of or node.role in (Role.MOVE, Role.CAST)
+        moves = ref in self.layout.run.joint_of or node.role in (Role.MOVE, Role.CAST)
         return ref not in outputs and (moves or node.site.step == step)

@@ -11,7 +11,7 @@ from itertools import combinations
 
 from precaudit.diagnose import stages
 from precaudit.diagnose.compare.match import gaps
-from precaudit.diagnose.compare.split.graph import Graph
+from precaudit.diagnose.compare.match.runs import Run
 from precaudit.records.values import Kind, Observation
 
 Path = tuple[str, ...]
@@ -62,17 +62,17 @@ class Names:
         return (*new[:-1], str(int(new[-1]) + distance))
 
 
-def names(graph: Graph, reference: Graph) -> dict[int, Names]:
+def names(run: Run, reference: Run) -> dict[int, Names]:
     """For each rank of a run, how the `reference` calls what it has."""
-    theirs = reference.run.seen(Kind.START)
+    theirs = reference.seen(Kind.START)
     known: dict[object, set[str]] = defaultdict(set)
     for name, _, key in _contents(reference):
         known[key].add(name)
-    called = {seen[0].site.module for seen in reference.run.seen(Kind.BOUNDARY).values()}
+    called = {seen[0].site.module for seen in reference.seen(Kind.BOUNDARY).values()}
     owners = {seen[0].site.module for seen in theirs.values()}
-    found = {rank: Names() for rank in graph.run.traces}
+    found = {rank: Names() for rank in run.traces}
     settled: set[tuple[int, str]] = set()
-    for name, holders, key in _contents(graph):
+    for name, holders, key in _contents(run):
         candidates = known.get(key, set())
         # Zeros add nothing to a bag, so they must not be taken for a shard of what is whole elsewhere.
         if len(candidates) != 1 or any((seen.site.rank, name) in settled for seen in holders):
@@ -86,20 +86,20 @@ def names(graph: Graph, reference: Graph) -> dict[int, Names]:
             # A module that is called in both runs and owns nothing in one has a tied weight.
             if module not in called or module in owners or module.isdigit():
                 found[seen.site.rank].learn(module, other.site.module)
-    _by_gradients(graph, reference, found, settled)
-    _by_first_use(graph, reference, found)
+    _by_gradients(run, reference, found, settled)
+    _by_first_use(run, reference, found)
     return found
 
 
-def _contents(graph: Graph) -> Iterator[tuple[str, list[Observation], object]]:
+def _contents(run: Run) -> Iterator[tuple[str, list[Observation], object]]:
     """What identifies each tensor on one rank, and on all ranks along some axes of the mesh."""
-    axes = range(len(graph.axes))
-    start = {name: seen for name, seen in graph.run.seen(Kind.START).items() if not is_loose(seen[0])}
+    axes = range(len(run.mesh.axes))
+    start = {name: seen for name, seen in run.seen(Kind.START).items() if not is_loose(seen[0])}
     for together in (chosen for count in range(len(axes) + 1) for chosen in combinations(axes, count)):
         for name, observations in start.items():
             groups = defaultdict(list)
             for seen in observations:
-                at = graph.coordinates(seen.site.rank)
+                at = run.mesh.coordinates(seen.site.rank)
                 groups[tuple(at[axis] for axis in axes if axis not in together)].append(seen)
             for group in groups.values():
                 if bag := sum(seen.value.bag or 0 for seen in group) % 2**64:
@@ -108,17 +108,15 @@ def _contents(graph: Graph) -> Iterator[tuple[str, list[Observation], object]]:
                     yield name, group, ("rounded", dict(group[0].value.rounded).get("bfloat16", bag))
 
 
-def _by_gradients(
-    graph: Graph, reference: Graph, found: dict[int, Names], settled: set[tuple[int, str]]
-) -> None:
+def _by_gradients(run: Run, reference: Run, found: dict[int, Names], settled: set[tuple[int, str]]) -> None:
     """Tensors that start alike, such as norms' weights, differ in their gradients."""
-    start, gradients = reference.run.seen(Kind.START), reference.run.seen(Kind.GRADIENT)
+    start, gradients = reference.seen(Kind.START), reference.seen(Kind.GRADIENT)
     alike = defaultdict(list)
     for name in gradients.keys() & start.keys():
         alike[start[name][0].value.digest, start[name][0].value.shape].append(name)
-    later_stages = {rank for rank, trace in graph.run.traces.items() if stages.received_arguments(trace)}
-    ours = {(s.site.rank, name): s for name, seen in graph.run.seen(Kind.GRADIENT).items() for s in seen}
-    for name, observations in graph.run.seen(Kind.START).items():
+    later_stages = {rank for rank, trace in run.traces.items() if stages.received_arguments(trace)}
+    ours = {(s.site.rank, name): s for name, seen in run.seen(Kind.GRADIENT).items() for s in seen}
+    for name, observations in run.seen(Kind.START).items():
         for seen in observations:
             rank, gradient = found[seen.site.rank], ours.get((seen.site.rank, name))
             renumbered = rank.tensors or name not in start or seen.site.rank in later_stages
@@ -134,13 +132,13 @@ def _by_gradients(
                 _rename(rank, seen, start[fitting[0]][0])
 
 
-def _by_first_use(graph: Graph, reference: Graph, found: dict[int, Names]) -> None:
+def _by_first_use(run: Run, reference: Run, found: dict[int, Names]) -> None:
     """If both runs are left with equally many that start alike, they are taken to be used in one order."""
-    start = reference.run.seen(Kind.START)
-    ours = [seen for observations in graph.run.seen(Kind.START).values() for seen in observations]
+    start = reference.seen(Kind.START)
+    ours = [seen for observations in run.seen(Kind.START).values() for seen in observations]
     held = {found[seen.site.rank].of(seen.name) for seen in ours}
     known = _in_order_of_use(reference, [s for name in start if name not in held for s in start[name]])
-    unknown = _in_order_of_use(graph, [s for s in ours if found[s.site.rank].of(s.name) not in start])
+    unknown = _in_order_of_use(run, [s for s in ours if found[s.site.rank].of(s.name) not in start])
     for content, tensors in unknown.items():
         if len(tensors) == len(known.get(content, ())):
             for copies, (other, *_) in zip(tensors, known[content], strict=True):
@@ -148,13 +146,13 @@ def _by_first_use(graph: Graph, reference: Graph, found: dict[int, Names]) -> No
                     _rename(found[seen.site.rank], seen, other)
 
 
-def _in_order_of_use(graph: Graph, observations: list[Observation]) -> dict[object, list[list[Observation]]]:
+def _in_order_of_use(run: Run, observations: list[Observation]) -> dict[object, list[list[Observation]]]:
     """For each content, the tensors that have it, each with its copies on other ranks."""
     copies: dict[tuple[int, str], list[Observation]] = defaultdict(list)
     for seen in observations:
-        users = [user for ref in graph.run.refs([seen]) for user in graph.users(ref)]
+        users = [user for ref in run.refs([seen]) for user in run.users(ref)]
         if users and not is_loose(seen):
-            copies[graph.order(min(users))[0], seen.name].append(seen)
+            copies[run.order(min(users))[0], seen.name].append(seen)
     found: dict[object, list[list[Observation]]] = defaultdict(list)
     for _, same in sorted(copies.items(), key=lambda item: item[0]):
         found[same[0].value.digest, same[0].value.shape].append(same)

@@ -101,7 +101,7 @@ class Outputs:
         for placed, calls in zip(fit, self.calls, strict=True):
             pieces = placed.pieces
             statistic = not calls.dividing.union([pieces.calls]).isdisjoint(placed.stray)
-            if statistic or (placed.stray and pieces.graph.goes_into_sum(pieces.refs)):
+            if statistic or (placed.stray and pieces.run.goes_into_sum(pieces.refs)):
                 return False
         # A result may be meant for one rank alone.
         measured = (fits.in_order(x, y) for x, y in fit.pairs)

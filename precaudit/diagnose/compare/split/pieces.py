@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from precaudit.diagnose.compare.match import gaps
-from precaudit.diagnose.compare.match.runs import Ref
-from precaudit.diagnose.compare.split.graph import Graph
+from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.split.placements import Placement, Position, placements
 from precaudit.records.values import Observation, Value
 
@@ -28,17 +27,17 @@ class Piece:
 
 
 class Pieces:
-    def __init__(self, graph: Graph, pieces: list[Piece]) -> None:
-        self.graph, self.all = graph, pieces
+    def __init__(self, run: Run, pieces: list[Piece]) -> None:
+        self.run, self.all = run, pieces
 
     @classmethod
-    def of(cls, graph: Graph, observations: Iterable[tuple[int, Observation]]) -> "Pieces":
+    def of(cls, run: Run, observations: Iterable[tuple[int, Observation]]) -> "Pieces":
         """Each observation comes with the number of its call. A DTensor's shards become one piece."""
         found = defaultdict(list)
         for call, seen in observations:
             rank = seen.value.mesh if seen.value.sharded else seen.site.rank
-            found[(*graph.coordinates(rank), call)].append(seen)
-        return cls(graph, [Piece(at, found[at], _whole(found[at])) for at in sorted(found)])
+            found[(*run.mesh.coordinates(rank), call)].append(seen)
+        return cls(run, [Piece(at, found[at], _whole(found[at])) for at in sorted(found)])
 
     @property
     def seen(self) -> list[Observation]:
@@ -46,7 +45,7 @@ class Pieces:
 
     @property
     def refs(self) -> list[Ref]:
-        return self.graph.run.refs(self.seen)
+        return self.run.refs(self.seen)
 
     @property
     def calls(self) -> int:
@@ -83,7 +82,7 @@ class Pieces:
             for number, same in enumerate(equal.values())
             for copy, piece in enumerate(same)
         }
-        return Pieces(self.graph, [replace(piece, position=positions[piece]) for piece in self.all])
+        return Pieces(self.run, [replace(piece, position=positions[piece]) for piece in self.all])
 
 
 def zero_like(value: Value) -> Value:

@@ -53,10 +53,10 @@ class _Side:
         # A replicated parameter's gradient can be a DTensor that is still a sum of parts.
         if seen[0].value.sharded:
             seen = [s for s in now.values() if s.value.sharded and s.value.mesh == seen[0].value.mesh]
-        return replace(Pieces.of(layout.graph, ((0, each) for each in seen)).all[0], position=start.position)
+        return replace(Pieces.of(layout.run, ((0, each) for each in seen)).all[0], position=start.position)
 
     def placed(self, start: Placed, kind: Kind, name: str) -> Placed | None:
-        pieces = Pieces(self.layout.graph, [self.moved(piece, kind, name) for piece in start.pieces.all])
+        pieces = Pieces(self.layout.run, [self.moved(piece, kind, name) for piece in start.pieces.all])
         if any(x.value.shape != y.value.shape for x, y in zip(pieces.all, start.pieces.all, strict=True)):
             return None
         if kind is not Kind.GRADIENT or not start.summed:
@@ -68,11 +68,11 @@ class _Side:
     @cached_property
     def _updating(self) -> set[Ref]:
         """What this step's parameters were computed from on their own ranks."""
-        graph, run = self.layout.graph, self.layout.run
+        run = self.layout.run
         written = (s for seen in run.seen(Kind.PARAMETER, self.step).values() for s in seen)
-        return graph.ancestors(
+        return run.ancestors(
             run.refs(written),
-            through=lambda ref: ref not in graph.joint_of and run.site(ref).step == self.step,
+            through=lambda ref: ref not in run.joint_of and run.site(ref).step == self.step,
         )
 
     def is_final(self, whole: Whole, start: Placed, name: str) -> bool:
@@ -82,7 +82,7 @@ class _Side:
         plain = [self.layout.run.refs(piece.seen) for piece in whole.pieces if not piece.value.sharded]
         if name in self.layout.state(Kind.PARAMETER, self.step):
             return not any(map(self._updating.isdisjoint, plain))
-        return not any(self.flat or self.layout.graph.goes_into_sum(refs) for refs in plain)
+        return not any(self.flat or self.layout.run.goes_into_sum(refs) for refs in plain)
 
 
 class State:

@@ -62,10 +62,10 @@ class Step:
 
     def in_order(self, found: list[Crossing]) -> list[Crossing]:
         """Forward before backward, and each after all that it was computed from."""
-        graph = self.calls[1].layout.graph
+        run = self.calls[1].layout.run
 
         def when(crossing: Crossing) -> tuple[bool, int, tuple[int, ...]]:
-            first = min(map(graph.order, graph.run.refs(crossing.b)), default=())
+            first = min(map(run.order, run.refs(crossing.b)), default=())
             return crossing.backward, crossing.key.call or 0, first
 
         return sorted(found, key=when)

@@ -140,4 +140,4 @@ def _how(placed: Placed, tensor: Tensor) -> str:
     if seen[0].value.sharded:
         return "as DTensors"
     ranks = sorted({each.site.rank for each in seen})
-    return f"on rank {listed(ranks)}" if len(ranks) < placed.pieces.graph.run.ranks else ""
+    return f"on rank {listed(ranks)}" if len(ranks) < placed.pieces.run.ranks else ""

@@ -54,7 +54,7 @@ def _totals(side: Side, layout: Layout) -> list[_Totals]:
         sampled = any(op.own.sampled for op in distinct)
         norm = None if sampled else math.hypot(*(op.norm for op in distinct))
         refs, mark = [ref for ref, _ in records], sum(op.mark.shadow or 0.0 for op in distinct)
-        added = len({op.site.rank for op in distinct}) == 1 or layout.graph.goes_into_sum(refs)
+        added = len({op.site.rank for op in distinct}) == 1 or layout.run.goes_into_sum(refs)
         if math.isfinite(mark) and math.isfinite(norm or 0):
             backward = distinct[0].site.phase is not Phase.FORWARD
             found.append(_Totals(refs, backward, norm, mark if added else None))

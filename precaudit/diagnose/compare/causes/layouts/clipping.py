@@ -22,7 +22,7 @@ def clipped_by_parts(fork: SplitDivergence) -> Outcome | None:
     if not any(x and math.isclose(x, y, rel_tol=1e-9) for x in ours for y in theirs):
         return None
     if factor is not None:
-        shared = view.graph.descendants(norms) & view.cone & view.graph.joint_of.keys()
+        shared = view.run.descendants(norms) & view.cone & view.run.joint_of.keys()
         origin = view.origin([*view.ordered(shared), view.last(norms)])
         said = f"every gradient of b is that of a times {factor:.6g}, after a norm was taken of them"
         remedy = "Count each element once in the norm: every shard, and only one copy of what is replicated."
@@ -39,14 +39,14 @@ def _norms(view: View) -> list[Ref]:
     """The ops that reduce gradients to one number after the backward pass."""
     run = view.run
     backward = {ref for ref in view.cone if run.site(ref).phase is Phase.BACKWARD}
-    after = (view.graph.descendants(backward) & view.cone) - backward
+    after = (view.run.descendants(backward) & view.cone) - backward
     return [ref for ref in after if view.name(ref) in REDUCTIONS and math.prod(run.node(ref).shape) == 1]
 
 
 def _squares(view: View, norms: list[Ref]) -> list[float]:
     """The squared norm of each distinct gradient before it is scaled, and their total."""
     run = view.run
-    later = view.graph.descendants(user for norm in norms for user in view.graph.users(norm))
+    later = view.run.descendants(user for norm in norms for user in view.run.users(norm))
     found = {}
     for ref in (ref for ref in norms if ref in run.ops and ref not in later):
         square = run.ops[ref].norm ** (2 if "norm" in view.name(ref) else 1)

@@ -48,7 +48,7 @@ def _maker(view: View, result: PlacedResult) -> Origin | None:
         there = (site.phase, site.module) == (Phase.BACKWARD, seen[0].site.module)
         return there and is_arithmetic(run, ref) and not view.is_accumulation(ref)
 
-    behind = view.graph.ancestors(run.refs(seen), view.fork.matched[view.index], lambda ref: not is_own(ref))
+    behind = view.run.ancestors(run.refs(seen), view.fork.matched[view.index], lambda ref: not is_own(ref))
     own = [ref for ref in behind if is_own(ref) and ref[1] == seen[0].site.rank]
     return view.origin([*sorted(own, reverse=True), *run.refs(seen)])
 
@@ -108,7 +108,7 @@ def discarded(fork: SplitDivergence) -> Outcome | None:
     for view in View.both(fork) if results else ():
         run, index = view.run, view.index
         held = (r.fit[index].pieces.seen if r.fit else (r.a, r.b)[index] for r in results)
-        used = view.graph.ancestors(run.refs(chain.from_iterable(held)))
+        used = view.run.ancestors(run.refs(chain.from_iterable(held)))
         lost, kept = [], Counter[int]()
         for part in view.calls.parts:
             refs = run.refs(chain(*part.seen[Kind.BOUNDARY_GRADIENT].values()))
@@ -118,7 +118,7 @@ def discarded(fork: SplitDivergence) -> Outcome | None:
                 kept[part.rank] += 1
         if lost := [refs for refs in lost if kept[refs[0][1]]]:
             # They get as far as the buffer that is overwritten, if they leave the backward pass at all.
-            ends = view.graph.descendants(chain(*lost)) - used
+            ends = view.run.descendants(chain(*lost)) - used
             outside = [ref for ref in ends if run.site(ref).phase is not Phase.BACKWARD]
             return other_math(
                 "discarded_gradients",

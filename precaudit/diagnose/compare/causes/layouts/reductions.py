@@ -54,7 +54,7 @@ def wrong_reduction(fork: SplitDivergence) -> Outcome | None:
 def _formulas(view: View, crossing: Crossing) -> Iterator[_Formula]:
     """Those that fit, for each number of ranks that a sum here has or should have."""
     scale = view.fork.scale ** (1 if view.index else -1) if crossing.backward else 1.0
-    sizes = {len(view.graph.joint_of[ref].ranks) for ref in view.sums}
+    sizes = {len(view.run.joint_of[ref].ranks) for ref in view.sums}
     for fit in crossing.options:
         placed, other = fit[view.index], fit[1 - view.index]
         ours, theirs = placed.wholes[0].waves, other.wholes[0].waves
@@ -139,11 +139,11 @@ def _copies_summed(view: View) -> Outcome | None:
     """A sum whose terms are all one value. The other run lacks its result, and no division undoes it."""
     run, other = view.run, view.other
     for ref in [ref for ref in view.sums if ref in view.fork.unconfirmed[view.index]][:1]:
-        total, terms = _mark(view, ref), [_mark(view, read) for read in view.graph.joint_of[ref].reads]
+        total, terms = _mark(view, ref), [_mark(view, read) for read in view.run.joint_of[ref].reads]
         n = len(terms)
         if n < 2 or not total or not all(_close(term * n, total) for term in terms):
             continue
-        later = view.graph.descendants([ref]) & view.suspects
+        later = view.run.descendants([ref]) & view.suspects
         undone = any(dict(run.node(each).arguments).get("other") in (n, 1 / n) for each in later)
         if not undone and not any(_close(_mark(other, each), total) for each in other.suspects):
             return _doubled(Origin.at(run, ref), f"its {n} ranks all give it the same values")

@@ -26,7 +26,7 @@ def statistics(fork: SplitDivergence) -> Outcome | None:
             whole = [extent * size for size in view.group_sizes if (name, extent * size) in theirs]
             if not whole or (name, extent) in theirs:
                 continue
-            if view.graph.descendants([ref]).isdisjoint(view.suspects & view.graph.joint_of.keys()):
+            if view.run.descendants([ref]).isdisjoint(view.suspects & view.run.joint_of.keys()):
                 return other_math(
                     "per_shard_statistics",
                     f"each rank of run {label} normalises over its own shard",

@@ -27,12 +27,8 @@ REDUCTIONS = (
 class View:
     def __init__(self, fork: SplitDivergence, index: int) -> None:
         self.fork, self.index = fork, index
-        self.graph, self.calls = fork.graphs[index], fork.here.calls[index]
-        self.run, self.suspects, self.cone = (
-            self.graph.run,
-            fork.sides[index].suspects,
-            fork.sides[index].cone,
-        )
+        side, self.calls = fork.sides[index], fork.here.calls[index]
+        self.run, self.suspects, self.cone = side.run, side.suspects, side.cone
 
     @classmethod
     def both(cls, fork: SplitDivergence) -> tuple["View", "View"]:
@@ -45,11 +41,11 @@ class View:
         return View(self.fork, 1 - self.index)
 
     def ordered(self, refs: Iterable[Ref]) -> list[Ref]:
-        return sorted(refs, key=self.graph.order)
+        return sorted(refs, key=self.run.order)
 
     def last(self, refs: Iterable[Ref]) -> Ref:
         """Of the ranks that have it, on the lowest."""
-        return min(refs, key=lambda ref: (-self.graph.order(ref)[0], ref[1]))
+        return min(refs, key=lambda ref: (-self.run.order(ref)[0], ref[1]))
 
     def name(self, ref: Ref) -> str:
         return programs.op_name(self.run.node(ref))
@@ -75,7 +71,7 @@ class View:
     @property
     def sums(self) -> list[Ref]:
         """The floating-point reductions over ranks among the suspects."""
-        return [ref for ref in self.arithmetic if ref in self.graph.joint_of]
+        return [ref for ref in self.arithmetic if ref in self.run.joint_of]
 
     @property
     def unconfirmed(self) -> list[Ref]:
@@ -83,4 +79,4 @@ class View:
 
     @property
     def group_sizes(self) -> set[int]:
-        return {self.run.ranks, *(size for _, size in self.graph.axes)} - {1}
+        return {self.run.ranks, *(size for _, size in self.run.mesh.axes)} - {1}
