@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from precaudit.diagnose.compare import inputs, taint
+from precaudit.diagnose.compare import inputs, messages, taint
 from precaudit.diagnose.compare.clues import coverage, draws, unmatched
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt, rerun_for
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.endings import other_endings
 from precaudit.diagnose.compare.clues.hidden import starts_in_attention
 from precaudit.diagnose.compare.clues.kernels import OuterTerms, other_path
@@ -14,6 +14,7 @@ from precaudit.diagnose.compare.clues.losses import Losses
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.clues.rounded import folded, misfit, unchecked
 from precaudit.diagnose.compare.decide import Decision, Evidence, Ground, Kernels, Match, Shadows, Tainted
+from precaudit.diagnose.compare.doubts import Doubt, rerun_for
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of
@@ -28,6 +29,8 @@ from precaudit.records.comparison import Basis, Rerun
 from precaudit.records.graph import Taint
 from precaudit.records.ops import OTHER_PATH, RAN_EAGERLY
 from precaudit.records.values import Kind
+
+_ROUNDED_BEFOREHAND = Doubt.ROUNDED_START, Doubt.ROUNDED_STATE
 
 
 class Case:
@@ -55,9 +58,9 @@ class Case:
         """The input that is not the same."""
         failing = next((step.step for step in self.steps if step.disagreeing), None)
         if a.own_only or b.own_only:
-            self.clues[Ground.SHADOWS] = Clue(Doubt.OWN_ONLY)
+            self.clues[Ground.SHADOWS] = Clue(messages.OWN_ONLY)
         elif failing is not None and (a.summarised(failing) or b.summarised(failing)):
-            self.clues[Ground.SHADOWS] = Clue(Doubt.SUMMARISED, failing)
+            self.clues[Ground.SHADOWS] = Clue(messages.SUMMARISED, step=failing)
         elif failing is not None and (
             clue := coverage.extra_step(a, b, failing) or coverage.abandoned(a, b, self.steps[failing])
         ):
@@ -117,7 +120,7 @@ class Case:
         return OuterTerms(self.a, self.b, self.results, self.rounding.cones)
 
     def evidence(self) -> Evidence:
-        if self._note(Ground.RESULTS, None if self.results else Clue(Doubt.NOTHING_IN_COMMON)):
+        if self._note(Ground.RESULTS, None if self.results else Clue(messages.NOTHING_IN_COMMON)):
             return Evidence(compared=False)
         equal_bits = all(result.gap.identical for result in self.results) and not self.rounding.differing
         missing = self._unfinished() or coverage.uncompared(self.a, self.b, self.steps, strictly=equal_bits)
@@ -144,7 +147,7 @@ class Case:
             draws=drawn,
             tainted=Tainted.NO if found is None else Tainted.EXPLAINS if found.explains else Tainted.MAYBE,
             other_arguments=fork.other_arguments,
-            narrower=narrower or (found is not None and found.doubt is Doubt.ROUNDED_START),
+            narrower=narrower or (found is not None and found.doubt in _ROUNDED_BEFOREHAND),
         )
 
     def placements(self) -> Iterable[str]:
@@ -190,7 +193,9 @@ class Case:
         )
         if not unclear:
             return Match.SAME, rounded
-        clue = Clue(Doubt.INPUTS, unclear.what, unclear.origin, unclear.detail, remedy=unclear.remedy)
+        clue = Clue(
+            messages.INPUTS, unclear.origin, what=unclear.what, seen=unclear.detail, remedy=unclear.remedy
+        )
         self._note(Ground.INPUTS, clue)
         return Match.UNKNOWN, rounded
 
@@ -205,12 +210,12 @@ class Case:
         for step in self.steps if self.fork is None else ():
             for result in step.results:
                 if result.undefined and not result.gap.identical:
-                    return Clue(Doubt.UNDEFINED, result.name)
+                    return Clue(messages.UNDEFINED, name=result.name)
             faint = next((result for result in step.results if result.gap.faint), None)
             for diff in boundaries.diffs(self.a, self.b, step.alignment) if faint else ():
                 if faint and not diff.backward and not diff.agrees():
-                    said = f"the shadows of {diff.name} are {diff.gap():.1e} apart"
-                    return Clue(Doubt.FAINT, faint.name, Origin(self.b.label, diff.b[0].site), said)
+                    origin = Origin(self.b.label, diff.b[0].site)
+                    return Clue(messages.FAINT, origin, name=faint.name, inside=diff.name, gap=diff.gap())
         return None
 
     def _other_path(self) -> Clue | None:
@@ -225,10 +230,10 @@ class Case:
         for run in (a, b):
             error = next((trace.error for trace in run.traces.values() if trace.error), None)
             if error and (len(a.steps) != len(b.steps) or a.steps[-1].backward != b.steps[-1].backward):
-                return Clue(Doubt.ENDED_EARLY, run.label, None, error)
+                return Clue(messages.ENDED_EARLY, run=run, seen=error)
         ours, theirs = (sum(step.updated or step.skipped for step in run.steps) for run in (a, b))
         if ours != theirs and all(any(step.backward for step in run.steps) for run in (a, b)):
-            return Clue(Doubt.FEWER_UPDATES, f"a updates its parameters {ours} times and b {theirs} times")
+            return Clue(messages.FEWER_UPDATES, a=ours, b=theirs)
         return None
 
 
@@ -269,9 +274,7 @@ def _too_close(fork: Divergence) -> Clue | None:
     disagreeing = fork.now.disagreeing
     if not any(result.gap.differs for result in disagreeing):
         worst = max(disagreeing, key=lambda result: result.gap.excess)
-        return Clue(
-            Doubt.TOO_CLOSE, f"{worst.name} differ by {worst.gap.excess:.2g} times", origin_of(fork)[0]
-        )
+        return Clue(messages.TOO_CLOSE, origin_of(fork)[0], name=worst.name, excess=worst.gap.excess)
     if all(result.guessed for result in disagreeing) and not fork.first_diff and not fork.changes:
-        return Clue(Doubt.PARTS, disagreeing[0].name)
+        return Clue(messages.PARTS, name=disagreeing[0].name)
     return None

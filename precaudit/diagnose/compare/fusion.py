@@ -3,6 +3,7 @@
 import math
 
 from precaudit.diagnose import accuracy
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.numerics.formats import FP32
@@ -47,19 +48,6 @@ def skipped_roundings(a: Run, b: Run, cones: tuple[set[Ref], set[Ref]]) -> Outco
             fmt = working_format(run.ops[ref]) if ref in run.ops else FP32
             if fmt.precision >= FP32.precision or fused.gap <= 64 * FP32.eps:
                 continue
-            if not fused.compiled:
-                reason = (
-                    f"a kernel of run {run.label} rounds to {fmt.name} at other points than its reference"
-                )
-                remedy = "If the gap matters, keep the intermediates in fp32 in both runs."
-                return Outcome(
-                    f"the mathematics is the same, and {reason}", Origin.at(run, ref), said(fused), remedy
-                )
-            return Outcome(
-                f"the mathematics is the same, and run {other.label} rounds to {fmt.name} after every "
-                f"op, where the compiled kernels of run {run.label} keep intermediates in fp32",
-                Origin.at(run, ref),
-                said(fused),
-                "To round as eager code does, set torch._inductor.config.emulate_precision_casts = True.",
-            )
+            message = messages.FUSED_GRAPH if fused.compiled else messages.FUSED_KERNEL
+            return message.at(Origin.at(run, ref), run=run, other=other, format=fmt, seen=said(fused))
     return None

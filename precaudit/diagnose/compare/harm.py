@@ -1,7 +1,9 @@
 """Rounding is a cause and no all-clear: the findings that bear on a gap, and whether they make it harmful."""
 
 from dataclasses import replace
+from operator import methodcaller
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.case import Case
 from precaudit.diagnose.compare.clues.rounded import saturating
 from precaudit.diagnose.compare.match.results import pooled
@@ -39,40 +41,34 @@ def bearing(case: Case) -> tuple[Finding, ...]:
 def harmful(case: Case, outcome: Outcome, found: tuple[Finding, ...]) -> Outcome | None:
     """For a verdict that is no more than rounding: the outcome with a first line that says why it matters."""
     identical = not case.rounding.differing
-    evidence = (
-        outcome.evidence if identical else (f"The gap is rounding: {outcome.reason}.", *outcome.evidence)
-    )
-    opening = "Identical" if identical else "Rounding"
-    if outcome.opening and "judge" in outcome.opening:
-        opening = outcome.opening
     if found:
         # What only one run suffers from says more about the gap than what both do.
         runs = {f: {g.run for g in found if (g.kind, g.site.place) == (f.kind, f.site.place)} for f in found}
         first = min(found, key=lambda finding: len(runs[finding]))
+        message = messages.IDENTICAL_WITH_A_FINDING if identical else messages.HAS_A_FINDING
         who = "both runs" if len(runs[first]) > 1 else f"run {first.run}"
-        opening += f", but {'with a problem' if identical else 'harmful'} in {who}"
-        reason = f"{HARMS.get(first.kind, first.kind)} at {where(first.site)}. {first.remedy.rstrip('.')}"
-        return replace(outcome, opening=opening, reason=reason, remedy=first.remedy, evidence=evidence)
-    if not identical and (cut := saturating(case.a, case.b)):
-        remedy = "Calibrate its scale and zero point on values like these"
-        reason = f"{percent(cut.saturated)} of the values saturate at {cut.name or where(cut.site)}. {remedy}"
-        opening += f", but harmful in run {cut.run}"
-        return replace(outcome, opening=opening, reason=reason, remedy=f"{remedy}.", evidence=evidence)
-    gap = pooled(case.results, lambda result: result.gap.real or 0.0)
-    if gap < _LARGE:
+        facts = {
+            "harm": HARMS.get(first.kind, first.kind),
+            "place": where(first.site),
+            "remedy": first.remedy,
+        }
+    elif not identical and (cut := saturating(case.a, case.b)):
+        message, who = messages.SATURATES, f"run {cut.run}"
+        facts = {"share": percent(cut.saturated), "place": cut.name or where(cut.site)}
+    elif (gap := pooled(case.results, lambda result: result.gap.real or 0.0)) < _LARGE:
         return None
-    ours, theirs = (pooled(case.results, lambda result, i=i: result.error(i)) for i in (0, 1))  # type: ignore[misc]
-    who = "run a" if ours > 4 * theirs else "run b" if theirs > 4 * ours else "both runs"
-    if outcome.amplifier:
-        remedy = f"If that matters, compute the inputs of {where(outcome.amplifier)} in a wider format"
     else:
-        remedy = f"If that matters, use a wider format in {who}; precaudit.budget shows in which modules"
-    size = f"up to {percent(gap)}" if gap < 100 else "more than their own size"
-    reason = f"the results differ by {size}. {remedy}"
-    return replace(
-        outcome,
-        opening=f"{opening}, but large in {who}",
-        reason=reason,
-        remedy=f"{remedy}.",
-        evidence=evidence,
+        ours, theirs = (pooled(case.results, methodcaller("error", index)) for index in (0, 1))
+        who = "run a" if ours > 4 * theirs else "run b" if theirs > 4 * ours else "both runs"
+        message = messages.LARGE_AFTER if outcome.amplifier else messages.LARGE
+        size = f"up to {percent(gap)}" if gap < 100 else "more than their own size"
+        facts = {"size": size, "place": where(outcome.amplifier) if outcome.amplifier else ""}
+    opening = outcome.opening
+    if opening != messages.BY_THE_OPS:
+        opening = "Identical" if identical else "Rounding"
+    words = message.at(None, who=who, opening=opening, **facts)
+    evidence = (
+        outcome.evidence if identical else (f"The gap is rounding: {outcome.reason}.", *outcome.evidence)
     )
+    reason = f"{words.reason}. {words.remedy}".rstrip(".")
+    return replace(outcome, opening=words.opening, reason=reason, remedy=words.remedy, evidence=evidence)

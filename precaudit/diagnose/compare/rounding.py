@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from precaudit.diagnose import accuracy
-from precaudit.diagnose.compare import fusion
+from precaudit.diagnose.compare import fusion, messages
 from precaudit.diagnose.compare.clues import casts, rounded
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.marks import MarkIndex, measured_norm
 from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.results import StepResults, pooled
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.numerics.formats import FP32, Format, find_format
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase, Site
@@ -66,14 +66,8 @@ class Rounding:
         cast = casts.extra_cast(self.a, self.b, self.cones, self.differing)
         if cast is None:
             return None
-        label, narrow, wide = cast.run.label, cast.format.name, cast.other.name
-        return Outcome(
-            f"the mathematics is the same, and run {label} rounds a value to {narrow} that the other keeps "
-            f"in {wide}",
-            Origin.at(cast.run, cast.ref),
-            f"only {label} casts it to {narrow}",
-            f"If the gap matters, keep this value in {wide}.",
-        )
+        origin = Origin.at(cast.run, cast.ref)
+        return messages.EXTRA_CAST.at(origin, run=cast.run, narrow=cast.format, wide=cast.other)
 
     def _narrower_op(self) -> Outcome | None:
         """The first op at a place where the other run's narrowest format is wider."""
@@ -111,21 +105,12 @@ class Rounding:
             return self._narrow_accumulator()
         *_, label, op, fmt, other = min(found, key=lambda item: item[:3])
         hidden = find_format(op.dtype) is FP32 and fmt is not FP32
-        remedy = "If the gap matters, precaudit.advise finds the few modules to keep in fp32."
+        message = messages.NARROWER
         if hidden and op.effective_format == fmt.name and op.site.op.startswith("aten."):
-            remedy = (
-                "For fp32 arithmetic, set torch.backends.cuda.matmul.fp32_precision and "
-                "torch.backends.cudnn.conv.fp32_precision to 'ieee'."
-            )
+            message = messages.NARROWER_PRODUCT
         elif hidden or fmt.precision >= FP32.precision:
-            remedy = f"If the gap matters, make this op compute in {other.name} in both runs."
-        return Outcome(
-            f"the mathematics is the same, and run {label} computes in {fmt.name} where the other uses "
-            f"{other.name}",
-            Origin(label, op.site),
-            f"{fmt.name} in {label} against {other.name}" + ", although the result is fp32" * hidden,
-            remedy,
-        )
+            message = messages.NARROWER_OP
+        return message.at(Origin(label, op.site), run=label, narrow=fmt, wide=other, hidden=hidden)
 
     def _narrow_accumulator(self) -> Outcome | None:
         """The formats are the same, but one run alone has a kernel that loses more than its result does."""
@@ -137,37 +122,24 @@ class Rounding:
             for op in filter(adds_narrowly, self.ops[index]):
                 if op.site.op in shared or (op.site.module, op.site.phase) in places:
                     continue
-                name = accuracy.narrowest(op).name
-                return Outcome(
-                    f"the mathematics is the same, and a kernel of run {run.label} adds up in {name}",
-                    Origin(run.label, op.site),
-                    f"its own error is {op.own.rel:.1e}, more than any order of fp32 additions explains",
-                    "If the gap matters, give this kernel an fp32 accumulator.",
-                )
+                origin, fmt = Origin(run.label, op.site), accuracy.narrowest(op)
+                return messages.NARROW_SUM.at(origin, run=run, format=fmt, error=op.own.rel)
         return None
 
     def _reordered(self) -> Outcome:
         origin, op = self._bits_part()
         fused = self._first_fused(origin, op)
         formats = sorted({accuracy.narrowest(op) for ops in self.ops for op in ops}, key=_width)
-        evidence = []
-        if formats and formats[0] is FP32:
-            evidence.append("No op of either run used TF32 or any other format narrower than fp32.")
-        evidence += [] if fused else self._within_bounds(origin)
-        detail = "the bits are first seen to part here"
-        if op is not None and op.own.measured:
-            detail += f", in an op whose own error is {op.own.ulp_median:.2g} ULP at the median"
-        if origin and origin.site.module and (other_ops := self._other_ops(origin.site)):
-            detail += f"; {other_ops}"
+        evidence = [messages.NOTHING_NARROWER] if formats and formats[0] is FP32 else []
         if fused:
-            origin, detail = fused
-        return Outcome(
-            "the mathematics and the formats are the same, and only the order of operations differs",
-            origin,
-            detail if origin else None,
-            "Equal bits need the same batch sizes, kernels, thread counts and world size.",
-            evidence=(*evidence, *self._whole_ulps()),
-        )
+            outcome = messages.REORDERED.at(fused[0], seen=fused[1])
+        elif origin:
+            evidence += self._within_bounds(origin.site.module)
+            detail = origin.site.module and self._other_ops(origin.site)
+            outcome = messages.REORDERED.at(origin, op=op, measured=op and op.own.measured, detail=detail)
+        else:
+            outcome = messages.REORDERED.at(None, seen=None)
+        return replace(outcome, evidence=(*evidence, *self._whole_ulps()))
 
     def _first_fused(self, origin: Origin | None, op: OpRecord | None) -> tuple[Origin, str] | None:
         """A kernel whose result parts from its reference's, unless the bits have parted before it."""
@@ -191,16 +163,10 @@ class Rounding:
             for run, cone in zip((self.a, self.b), self.cones, strict=True)
         ]
         alone = [[name for name in there[i] if name not in there[1 - i]] for i in (0, 1)]
-        said = f"a runs {listed(alone[0], 3)} where b runs {listed(alone[1], 3)}" if all(alone) else ""
-        split = any(step.alignment.split for step in self.steps)
-        return (
-            f"b merges the batch statistics of its parts: {said}"
-            if split and "batch_norm" in " ".join(alone[0])
-            else said
-        )
+        merged = any(step.alignment.split for step in self.steps) and "batch_norm" in " ".join(alone[0])
+        return messages.OTHER_OPS(merged=merged, a=alone[0], b=alone[1]) if all(alone) else ""
 
-    def _within_bounds(self, origin: Origin | None) -> list[str]:
-        module = origin.site.module if origin else ""
+    def _within_bounds(self, module: str) -> list[str]:
         bounds = [
             op.bound.worst_case
             for ops in self.ops
@@ -209,9 +175,8 @@ class Rounding:
         ]
         if not module or not bounds:
             return []
-        if max(bounds) > 1:
-            return [f"An op in {module} is beyond its error bound: see the runs' findings."]
-        return [f"In {module}, all {len(bounds)} op results that have an error bound are within it."]
+        text = messages.BEYOND_A_BOUND if max(bounds) > 1 else messages.WITHIN_BOUNDS
+        return [text(module=module, count=len(bounds))]
 
     def _whole_ulps(self) -> Iterator[str]:
         """Why the same few differences keep turning up, shown on a result that was kept whole."""
@@ -230,11 +195,8 @@ class Rounding:
                     for p, q in zip(x.real, y.real, strict=True)
                     if p != q
                 )
-                yield (
-                    "Differences are whole numbers of ULPs, which is why the same few recur: in the "
-                    f"{result.kind} {result.name}, {len(steps)} of {len(x.real)} elements differ, by "
-                    f"{steps[len(steps) // 2]:.0f} ULP at the median."
-                )
+                median = steps[len(steps) // 2]
+                yield messages.WHOLE_ULPS(result=result, count=len(steps), size=len(x.real), median=median)
                 return
 
     def _twins(self, index: int, step: int) -> Iterator[tuple[OpRecord, bool | None]]:
@@ -312,16 +274,9 @@ class Rounding:
         if gap / update > _AMPLIFICATION * gradient_gap and gap > 16 * fmt.eps * worst.gap.size:
             ref = update_op(self.b, self.b.refs(worst.b))
             if ref is not None:
-                yield (
-                    self.b.site(ref),
-                    (
-                        f"The optimizer amplified it: the gradients are {gradient_gap:.1e} apart, but "
-                        f"{worst.name} is "
-                        f"{worst.gap.relative(gap):.1e} apart after step {step.step}. Dividing by a "
-                        "gradient's own "
-                        "size turns the noise around a true zero into a full step."
-                    ),
-                )
+                after = worst.gap.relative(gap)
+                said = messages.AMPLIFIED(before=gradient_gap, after=after, name=worst.name, step=step.step)
+                yield self.b.site(ref), said
 
 
 def _overruled(run: Run) -> list[int]:
@@ -349,10 +304,7 @@ def update_op(run: Run, refs: list[Ref]) -> Ref | None:
 
 def flip_sentence(run: Run, ref: Ref) -> str:
     node = run.node(ref)
-    return (
-        f"Rounding changed {node.flips:,} of {math.prod(node.shape):,} choices of {node.site.op} in run "
-        f"{run.label}."
-    )
+    return messages.FLIPS(run=run, node=node, size=math.prod(node.shape))
 
 
 def adds_narrowly(op: OpRecord) -> bool:

@@ -1,8 +1,11 @@
 """Whether real rounding got into the shadows before they parted, so that their gap proves nothing."""
 
+from typing import Any
+
 from precaudit.diagnose import accuracy
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.clues import conditioning, constants, host
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.kernels import unaudited_at
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.clues.rounded import quantised_shadows
@@ -17,6 +20,7 @@ from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.numerics.formats import BF16, FP32, find_format
 from precaudit.records.graph import Role, Taint
+from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
 
 
@@ -43,9 +47,7 @@ def _skipped_update(fork: Divergence) -> Clue | None:
     skipped = [run.steps[fork.step].skipped for run in (fork.a, fork.b)]
     if skipped[0] == skipped[1] or not fork.only_parameters:
         return None
-    label = "a" if skipped[0] else "b"
-    said = f"Run {label}'s GradScaler skipped step {fork.step}, because its scaled gradients overflowed."
-    return Clue(Doubt.SKIPPED, label, None, said)
+    return Clue(messages.SKIPPED, run="a" if skipped[0] else "b", step=fork.step)
 
 
 def _unaudited(fork: Divergence) -> Clue | None:
@@ -68,7 +70,8 @@ def _forced(fork: Divergence) -> Clue | None:
                 decision, said = host.flip_behind(side.run, ref)
                 # Counts that Python reads leave no edge to the tensors that it then cuts by them.
                 explains = (ref in side.suspects or is_resized(fork)) and flips_explain(fork)
-                return Clue(Doubt.FORCED, "", Origin.at(side.run, ref), said, decision, explains=explains)
+                origin = Origin.at(side.run, ref)
+                return Clue(messages.FORCED, origin, amplifier=decision, explains=explains, seen=said)
     return None
 
 
@@ -81,8 +84,7 @@ def _tie(fork: Divergence) -> Clue | None:
             # An index that Python reads leaves no edge, and changes no op.
             on_the_way = node.ties and (ref in side.suspects or (side.before(ref) and not fork.changes))
             if on_the_way and node.digest not in theirs and fork.can_tie(side.run, ref):
-                said = f"{node.ties:,} of the values that {node.site.op} ranks are tied with the next"
-                return Clue(Doubt.TIE, "", Origin.at(side.run, ref), said)
+                return Clue(messages.TIE, Origin.at(side.run, ref), node=node)
     return None
 
 
@@ -93,13 +95,15 @@ def _rounded_start(fork: Divergence, mismatch: Mismatch) -> Clue:
     ran = (accuracy.narrowest(op).precision for run in (fork.a, fork.b) for op in run.ops.values())
     coarser = 2.0 ** max(0, min(ran, default=FP32.precision) - narrow.precision)
     pooled = map(fork.pooled_gap, {result.kind for result in fork.now.disagreeing})
-    voids, explains = f"{mismatch.what} are rounded in one run, which voids the shadows, and", False
+    obstacle = None
     if not same_data(fork):
-        said = f"{voids} the data or the random draws cannot be shown to be the same"
+        obstacle = messages.UNLIKE_DATA
     elif not same_program(fork):
-        said = f"{voids} the runs execute different ops or slices"
+        obstacle = messages.UNLIKE_OPS
     elif any(gap > PLAUSIBLE * max(narrow.eps, error * coarser) for gap, error in pooled):
-        said = f"{voids} the results differ by more than that usually causes"
-    else:
-        said, explains = f"{mismatch.what} of one run are the other's rounded to {narrow.name}", True
-    return Clue(Doubt.ROUNDED_START, said, mismatch.origin, mismatch.detail, explains=explains)
+        obstacle = messages.TOO_FAR
+    message = (
+        messages.ROUNDED_STATE if mismatch.seen.site.phase is Phase.OPTIMIZER else messages.ROUNDED_START
+    )
+    facts: dict[str, Any] = {"what": mismatch.what, "seen": mismatch.detail, "format": narrow}
+    return Clue(message, mismatch.origin, explains=obstacle is None, obstacle=obstacle, **facts)

@@ -1,11 +1,12 @@
 """Recognising runs that agree until one of them decodes from its cache."""
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.locate.origin import origin_of
 from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match.alignment import Part
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.outcome import Origin, Outcome, other_math
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.values import Kind
 
 
@@ -19,25 +20,15 @@ def faulty_cache(fork: Divergence) -> Outcome | None:
     if part.cache_readers and not _reads_a_cache(side.run, part, fork.alignment.parts[index]):
         return None
     position = part.past + (int(match.at[index].columns.min()) if match.at else 0)
-    said = f"call {part.call} of run {side.run.label} is the first to differ"
-    if fork.first_diff:
-        said += f", at {(fork.first_diff.a, fork.first_diff.b)[index][0].name}"
-    if not part.cache_readers:
-        said += "; it reads nothing that earlier calls computed"
-    origin, difference = origin_of(fork)
+    boundary = fork.first_diff and (fork.first_diff.a, fork.first_diff.b)[index][0].name
+    origin, detail = origin_of(fork)
     # A cached call and a full pass differ in many ops by design.
-    if fork.changes and not match.at:
-        said += f"; {difference}"
-    elif ref := _suspect(fork, side, part, index):
-        origin = with_suspects(fork, Origin.at(side.run, ref))
-    return other_math(
-        "faulty_cache",
-        f"the runs part at position {position}, which run {side.run.label} decodes from its cache",
-        origin,
-        said,
-        "Check what that module stores in the cache and reads back, and the positions and the mask that it "
-        "uses for a new token.",
-    )
+    if not fork.changes or match.at:
+        detail = ""
+        if ref := _suspect(fork, side, part, index):
+            origin = with_suspects(fork, Origin.at(side.run, ref))
+    facts = {"call": part.call, "boundary": boundary, "lost": not part.cache_readers, "detail": detail}
+    return messages.FAULTY_CACHE.at(origin, run=side.run, position=position, **facts)
 
 
 def _reads_a_cache(run: Run, part: Part, calls: list[Part]) -> bool:

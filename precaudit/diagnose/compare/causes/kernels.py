@@ -1,5 +1,6 @@
 """Naming a kernel whose result is not what its inputs give."""
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin, Outcome
@@ -9,15 +10,9 @@ from precaudit.diagnose.findings.wording import where
 
 
 def wrong_kernel(run: Run, ref: Ref, fault: Fault) -> Outcome:
-    compiled = fault.fused is not None and fault.fused.compiled
-    return Outcome(
-        f"in run {run.label}, {where(fault.site)} is off by more than rounding can explain",
-        Origin.at(run, ref),
-        describe(fault, run.node(ref)),
-        mend(fault),
-        "miscompiled" if compiled else "wrong_kernel",
-        opening=f"Not rounding, but {'a miscompile' if compiled else 'a wrong kernel'}",
-    )
+    message = messages.MISCOMPILED if fault.fused and fault.fused.compiled else messages.WRONG_KERNEL
+    seen = describe(fault, run.node(ref))
+    return message.at(Origin.at(run, ref), run=run, place=where(fault.site), seen=seen, remedy=mend(fault))
 
 
 def wrong_in_fp64_too(fork: Divergence) -> Outcome | None:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.runs import Ref
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.ops import Phase
 
 _CLOSE = 1e-8
@@ -36,8 +37,10 @@ def unequal_loss_weights(fork: Divergence) -> Outcome | None:
                 if fork.top
                 else _shown_by_values(fork, (ours, theirs), counts)
             ):
-                side = fork.sides[uneven[1]]
-                return _outcome(side, (ours, theirs)[uneven[1]][0], counts)
+                run = fork.sides[uneven[1]].run
+                message = messages.UNEQUAL_RANKS if run.ranks > 1 else messages.UNEQUAL_PARTS
+                a, b = ([f"{n:.10g}" for n in found] for found in counts)
+                return message.at(Origin.at(run, (ours, theirs)[uneven[1]][0]), a=a, b=b)
     return None
 
 
@@ -103,23 +106,3 @@ def _shown_by_values(fork: Divergence, refs: tuple[list[Ref], list[Ref]], counts
         ):
             return False
     return math.isclose(*totals, rel_tol=_CLOSE) and not math.isclose(*plain, rel_tol=1e-12)
-
-
-def _outcome(side: Side, ref: Ref, counts: list[list[float]]) -> Outcome:
-    ours, theirs = (listed([f"{n:.10g}" for n in found], 8) for found in counts)
-    remedy = "Sum the loss in each part, and divide by the count over the whole batch"
-    if side.run.ranks > 1:
-        remedy += (
-            ": count = (labels != -100).sum(); dist.all_reduce(count); loss = summed_loss * world_size "
-            "/ count. "
-            "The world size undoes the averaging of the gradients."
-        )
-    else:
-        remedy += ", taken before the loop: loss = summed_loss / (all_labels != -100).sum()."
-    return Outcome(
-        "the loss is a mean of means over parts with unequal counts, which weighs their elements unequally",
-        Origin.at(side.run, ref),
-        f"a divisor of {ours} in a against {theirs} in b",
-        remedy,
-        "unequal_loss_weights",
-    )

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate.divergence import Divergence
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.ops import Phase, Site
 from precaudit.records.values import Kind
 
@@ -16,21 +17,10 @@ def missing_gradients(fork: Divergence) -> Outcome | None:
         lacking = [result for result in gradients if not (result.a, result.b)[index]]
         frozen = [result for result in lacking if result.name in run.steps[fork.step].frozen]
         if frozen:
-            return other_math(
-                "frozen_parameters",
-                f"run {run.label} freezes parameters that the other run trains",
-                Origin(run.label, (frozen[0].a or frozen[0].b)[0].site),
-                f"requires_grad is False for {listed([result.name for result in frozen], 3)}",
-                "Freeze the same parameters in both runs.",
-            )
+            origin = Origin(run.label, (frozen[0].a or frozen[0].b)[0].site)
+            return messages.FROZEN.at(origin, run=run, names=[result.name for result in frozen])
         if lacking and (cut := _cut(fork, index)):
-            return other_math(
-                "detached_graph",
-                f"the backward pass of run {run.label} stops early",
-                Origin(run.label, cut),
-                f"no gradient reaches {listed([result.name for result in lacking], 3)} in {run.label}",
-                "Look there for a .detach(), .data, torch.no_grad() or reentrant checkpoint.",
-            )
+            return messages.DETACHED.at(Origin(run.label, cut), run=run, names=[r.name for r in lacking])
     return None
 
 

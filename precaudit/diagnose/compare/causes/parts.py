@@ -3,28 +3,17 @@
 import math
 from itertools import chain
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
 
 _CLIPPING = ("linalg_vector_norm", "norm", "clamp", "clamp_min", "clamp_max")
-_REDUCTIONS = (
-    "mean",
-    "sum",
-    "var",
-    "std",
-    "var_mean",
-    "std_mean",
-    "amax",
-    "amin",
-    "max",
-    "min",
-    "linalg_vector_norm",
-)
+_REDUCTIONS = ("mean", "sum", "var", "std", "var_mean", "std_mean", "amax", "amin", "max", "min")
 
 
 def batch_statistics(fork: Divergence) -> Outcome | None:
@@ -54,21 +43,9 @@ def batch_statistics(fork: Divergence) -> Outcome | None:
                 for result in fork.now.of_kind(Kind.BUFFER)
                 if not result.gap.agrees and result.name.startswith(node.site.module)
             ]
-            said = (
-                f"it sees {listed(sizes[0])} rows at a time in a, and {listed(sizes[1])} in b"
-                if split
-                else "the rows are dealt to other parts in b than in a"
-            )
-            return other_math(
-                "per_shard_batch_statistics",
-                "statistics over the batch are taken on each part of it separately",
-                Origin.at(run, ref),
-                said + (f"; {listed(running, 3)} differ too" if running else ""),
-                "Across ranks, convert the model with SyncBatchNorm.convert_sync_batchnorm. DataParallel and "
-                "gradient accumulation cannot share statistics: use DDP, or GroupNorm or LayerNorm."
-                if norm
-                else "Compute this statistic over the whole batch (all-reduce its sums), or within each row.",
-            )
+            message = messages.BATCH_NORM if norm else messages.BATCH_STATISTICS
+            facts = {"split": split, "dealt": not split, "a": sizes[0], "b": sizes[1], "running": running}
+            return message.at(Origin.at(run, ref), **facts)
     return None
 
 
@@ -82,11 +59,8 @@ def _forward(side: Side) -> list[Ref]:
 
 def _reduces_rows(run: Run, ref: Ref, rows: set[int]) -> bool:
     node, inputs = run.node(ref), run.inputs(ref)
-    if (
-        programs.op_name(node) not in _REDUCTIONS
-        or not inputs
-        or not rows & set(run.node(inputs[0]).shape[:1])
-    ):
+    reduces = programs.op_name(node) in (*_REDUCTIONS, "linalg_vector_norm")
+    if not reduces or not inputs or not rows & set(run.node(inputs[0]).shape[:1]):
         return False
     dims = str(dict(node.arguments).get("dim")).strip("[]").split(", ")
     return "0" in dims or dims[0] in ("None", "")
@@ -100,13 +74,7 @@ def clipped_parts(fork: Divergence) -> Outcome | None:
     if len(found) != 1:
         return None
     run, ref = found[0]
-    return other_math(
-        "clipped_before_sum",
-        f"run {run.label} clips the gradients before all parts of the batch have been added up",
-        Origin.at(run, ref),
-        f"in {run.label}, the result of {run.site(ref).op} goes into a later sum of gradients",
-        "Clip once: after the last backward pass of the step, and after any all-reduce of your own.",
-    )
+    return messages.CLIPPED_PARTS.at(Origin.at(run, ref), run=run, op=run.site(ref).op)
 
 
 def _clip_before_sum(side: Side) -> Ref | None:
@@ -149,13 +117,7 @@ def clipped_shards(fork: Divergence) -> Outcome | None:
         return None
     index = counts[1] < counts[0]
     run = fork.sides[index].run
-    return other_math(
-        "clipped_per_shard",
-        f"run {run.label} takes the norm of the gradients over a part of them",
-        Origin.at(run, joins[index][0]),
-        f"the norm covers {counts[0]} tensors in a, and {counts[1]} in b",
-        "Clip all parameters by one norm. Across shards, add up the squares of their norms first.",
-    )
+    return messages.CLIPPED_SHARDS.at(Origin.at(run, joins[index][0]), run=run, counts=counts)
 
 
 def discarded_parts(fork: Divergence) -> Outcome | None:
@@ -173,13 +135,8 @@ def discarded_parts(fork: Divergence) -> Outcome | None:
         ]
         lost = [refs for refs in passes if used.isdisjoint(refs)]
         if 0 < len(lost) < len(passes):
-            return other_math(
-                "discarded_gradients",
-                f"run {run.label} throws away the gradients of some parts of the batch",
-                Origin.at(run, min(lost[0])),
-                f"{len(lost)} of its {len(passes)} backward passes do not reach the final gradients",
-                "Call optimizer.zero_grad() once for each step, outside the loop over micro-batches.",
-            )
+            origin = Origin.at(run, min(lost[0]))
+            return messages.DISCARDED_PARTS.at(origin, run=run, lost=len(lost), passes=len(passes))
     return None
 
 
@@ -190,11 +147,7 @@ def shifted_positions(fork: Divergence) -> Outcome | None:
         by_position = "arange" in ops and "embedding" in ops and not any(map(side.run.error, side.steps))
         ahead = max((int(part.kept.argmax(1).max()) for part in parts if part.kept is not None), default=0)
         if by_position and ahead:
-            return other_math(
-                "shifted_positions",
-                f"padding in front of the tokens shifts their positions in run {side.run.label}",
-                Origin.at(side.run, ops["embedding"]),
-                f"positions are counted from the start of a row, which has up to {ahead} pads in front",
-                "Pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), or pad on the right.",
+            return messages.SHIFTED_POSITIONS.at(
+                Origin.at(side.run, ops["embedding"]), run=side.run, pads=ahead
             )
     return None

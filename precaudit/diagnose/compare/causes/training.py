@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of, own_changes
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
@@ -24,14 +25,8 @@ def train_against_eval(fork: Divergence) -> Outcome | None:
         ours, theirs = (each.evaluates(site) for each in (fork.a, fork.b))
         if ours != theirs:
             evaluating, training = "ab" if ours > theirs else "ba"
-            return other_math(
-                "train_eval_mode",
-                "one run is in eval mode where the other trains",
-                Origin.at(run, ref),
-                f"{site.module or 'the model'} is in eval mode in {evaluating} and in train mode in "
-                f"{training}",
-                "Call model.train() or model.eval() alike in both runs.",
-            )
+            facts = {"module": site.module or "the model", "evaluating": evaluating, "training": training}
+            return messages.TRAIN_AGAINST_EVAL.at(Origin.at(run, ref), **facts)
     return None
 
 
@@ -68,16 +63,8 @@ def stale_weights(fork: Divergence) -> Outcome | None:
             for cast in run.inputs(ref):
                 stale = [newer[source] for source in run.inputs(cast) if source in newer]
                 if stale and run.node(cast).role is Role.CAST and run.site(cast).step < run.site(ref).step:
-                    return other_math(
-                        "stale_autocast_weights",
-                        f"run {run.label} computes with weights from before the last update",
-                        Origin.at(run, ref),
-                        f"it reads a {run.node(cast).dtype} copy of {stale[0]} that was made in step "
-                        f"{run.site(cast).step}",
-                        "Autocast keeps its copies of the weights until its outermost block ends. Wrap "
-                        "only each "
-                        "forward pass in it, or pass cache_enabled=False.",
-                    )
+                    origin = Origin.at(run, ref)
+                    return messages.STALE_WEIGHTS.at(origin, run=run, cast=run.node(cast), name=stale[0])
     return None
 
 
@@ -90,22 +77,10 @@ def replicas_differ(fork: Divergence) -> Outcome | None:
             if fork.first_diff and not fork.first_diff.backward:
                 return None  # the forward pass differs already
             odd = [gaps.by_replica(seen)[i][0] for i in apart[0] or apart[1]]
-            ranks = [each.site.rank for each in odd]
-            return other_math(
-                "replicas_differ",
-                f"the ranks of run {run.label} do not hold the same {result.kind}s",
-                next((Origin.at(run, ref) for ref in run.refs(odd)), None),
-                f"the {result.kind} {result.name} on rank {listed(ranks)} is not that of rank 0",
-                _UNSYNCHRONISED if result.kind is Kind.GRADIENT else _UNEQUAL_UPDATES,
-            )
+            origin = next((Origin.at(run, ref) for ref in run.refs(odd)), None)
+            message = messages.UNSYNCHRONISED if result.kind is Kind.GRADIENT else messages.UNEQUAL_UPDATES
+            return message.at(origin, run=run, result=result, ranks=[each.site.rank for each in odd])
     return None
-
-
-_UNSYNCHRONISED = (
-    "The gradients were not synchronised, or changed afterwards on some ranks. Call the DDP wrapper itself, "
-    "not its .module, and run the last backward pass of a step outside no_sync()."
-)
-_UNEQUAL_UPDATES = "Give every rank the same update: the same optimizer, settings and schedule."
 
 
 def _is_other(copy: gaps.Vector, first: gaps.Vector) -> bool:
@@ -129,14 +104,8 @@ def not_zeroed(fork: Divergence) -> Outcome | None:
         )
         if gradients and all(left):
             refs = run.refs(seen for result in gradients for seen in (result.a, result.b)[index])
-            return other_math(
-                "gradients_not_zeroed",
-                f"run {run.label} adds its gradients to those of the step before",
-                Origin.at(run, min(refs)) if refs else None,
-                f"in step {fork.step}, its gradients are the other run's plus its own of step "
-                f"{fork.step - 1}",
-                "Call optimizer.zero_grad() before each backward pass.",
-            )
+            origin = Origin.at(run, min(refs)) if refs else None
+            return messages.NOT_ZEROED.at(origin, run=run, step=fork.step, before=fork.step - 1)
     return None
 
 
@@ -144,30 +113,20 @@ def gradient_scale(fork: Divergence) -> Outcome | None:
     factor = fork.gradient_factor
     if factor is None:
         return None
-    written = as_written(factor)
-    counts = fork.alignment.counts
-    remedy = "Look for a loss or a gradient that only one run multiplies, divides or clips."
-    for what, ratio, advice in (
-        ("the ratio of the world sizes", fork.b.ranks / fork.a.ranks, _RANKS),
-        ("the ratio of the numbers of micro-batches", counts[1] / counts[0] if all(counts) else 1, _PARTS),
-        (
-            "the loss scale",
-            (fork.b.steps[fork.step].loss_scale or 1) / (fork.a.steps[fork.step].loss_scale or 1),
-            _SCALER,
-        ),
+    counts, message = fork.alignment.counts, messages.GRADIENT_SCALE
+    scales = [run.steps[fork.step].loss_scale or 1 for run in (fork.a, fork.b)]
+    for ratio, known in (
+        (fork.b.ranks / fork.a.ranks, messages.SCALED_BY_RANKS),
+        (counts[1] / counts[0] if all(counts) else 1, messages.SCALED_BY_PARTS),
+        (scales[1] / scales[0], messages.SCALED_BY_SCALER),
     ):
         if ratio != 1 and any(math.isclose(factor, r, rel_tol=1e-9) for r in (ratio, 1 / ratio)):
-            written, remedy = f"{written} ({what})", advice
+            message = known
             break
     origin, detail = origin_of(
         fork, prefer=lambda op: "loss" in op or op in ("aten.sum", "aten.mean") or op.startswith("c10d.")
     )
-    difference = f"every gradient of b is that of a times {written}" + (
-        f"; {detail}" if own_changes(fork) else ""
-    )
-    return other_math(
-        "gradient_scale", "the gradients differ by one constant factor", origin, difference, remedy
-    )
+    return message.at(origin, factor=as_written(factor), detail=own_changes(fork) and detail)
 
 
 def watched_scale(fork: Divergence) -> Outcome | None:
@@ -180,18 +139,9 @@ def watched_scale(fork: Divergence) -> Outcome | None:
     refs, ratio = run.refs((result.a, result.b)[index]), run.ranks / other.ranks
     if ratio == 1 or result.guessed or not refs or ours.shape != theirs.shape:
         return None
-    for cause, factor, often in (
-        ("doubled_reduction", ratio, "few"),
-        ("averaged_reduction", 1 / ratio, "many"),
-    ):
+    for message, factor in ((messages.DOUBLED_REDUCTION, ratio), (messages.AVERAGED_REDUCTION, 1 / ratio)):
         if gaps.norm(factor * theirs - ours) <= 4 * ratio * result.gap.tolerance:
-            return other_math(
-                cause,
-                f"run {run.label} divides a watched value by its number of ranks too {often} times",
-                Origin.at(run, refs[0]),
-                f"its {result.name} is the other run's times {as_written(factor)}",
-                "After an all-reduce, divide a sum of means by the world size once, and a sum of sums never.",
-            )
+            return message.at(Origin.at(run, refs[0]), run=run, name=result.name, factor=as_written(factor))
     return None
 
 
@@ -200,17 +150,6 @@ def as_written(factor: float) -> str:
     simple = Fraction(factor).limit_denominator(1 << 16)
     exact = math.isclose(simple, factor, rel_tol=1e-10) and simple.numerator * simple.denominator < 1e6
     return str(simple) if exact else f"{factor:.9g}"
-
-
-_RANKS = (
-    "DDP and FSDP average the ranks' gradients. Use a mean loss, or multiply a summed one by the world size; "
-    "do not divide by it again, and divide after an all-reduce of your own."
-)
-_PARTS = (
-    "Divide each micro-batch's mean loss by the number of micro-batches, once, and leave a summed loss as "
-    "it is."
-)
-_SCALER = "Call scaler.unscale_(optimizer) before using the gradients, and scaler.step(optimizer) to update."
 
 
 def buffers_updated_twice(fork: Divergence) -> Outcome | None:
@@ -227,21 +166,9 @@ def buffers_updated_twice(fork: Divergence) -> Outcome | None:
                 run = fork.sides[index].run
                 if len({run.site(ref).op for ref in writes[index]}) == 1:
                     recomputed = run.site(writes[index][0]).phase is Phase.BACKWARD
-                    return other_math(
-                        "buffers_updated_twice",
-                        f"run {run.label} updates its buffers more often",
-                        Origin.at(run, writes[index][0]),
-                        f"updates of {result.name} in this step: {len(writes[0])} in a, "
-                        f"{len(writes[1])} in b",
-                        "Checkpointing runs the forward pass again, and its buffer updates with it. "
-                        "Keep such layers "
-                        "out of the checkpointed part, or set their momentum to 0 while it recomputes."
-                        if recomputed
-                        else (
-                            "An extra forward pass in train mode updates the buffers too; run it after "
-                            "model.eval()."
-                        ),
-                    )
+                    message = messages.RECOMPUTED if recomputed else messages.EXTRA_FORWARD
+                    origin = Origin.at(run, writes[index][0])
+                    return message.at(origin, run=run, name=result.name, a=len(writes[0]), b=len(writes[1]))
     return None
 
 

@@ -6,7 +6,8 @@ Nothing here makes a gap rounding. It only leaves the verdict undetermined.
 import math
 from collections import defaultdict
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue, at_origin
 from precaudit.diagnose.compare.clues.structure import PLAUSIBLE, is_within
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.blame import JUMP, SATURATED
@@ -40,8 +41,7 @@ def _chaotic(fork: Divergence) -> Clue | None:
     # Up to one jump above what healthy shadows show, a small bug would look the same.
     if grown <= JUMP * gaps.FLOOR or gap > JUMP * grown:
         return None
-    said = f"the shadows' gap grows from fp64's own rounding to {gap:.1e}, with no op at which it leaps"
-    return Clue(Doubt.CHAOTIC, "", origin_of(fork)[0], said)
+    return Clue(messages.CHAOTIC, origin_of(fork)[0], gap=gap)
 
 
 def _grown_smoothly(side: Side, other: Run) -> float:
@@ -79,8 +79,7 @@ def _noise_moved(fork: Divergence) -> Clue | None:
             return None
     if found is None:
         return None
-    said = "the gradients agree, and each run's update is as far from its own shadow as the shadows are apart"
-    return Clue(Doubt.ILL_CONDITIONED, "", Origin.at(fork.b, found), said, fork.b.site(found))
+    return Clue(messages.NOISY_UPDATE, Origin.at(fork.b, found), amplifier=fork.b.site(found))
 
 
 def _magnified_in_python(fork: Divergence) -> Clue | None:
@@ -91,7 +90,7 @@ def _magnified_in_python(fork: Divergence) -> Clue | None:
     # That is the tolerance of a value whose real error is as large as itself.
     if apart > gaps.AMPLIFIED or any(node.returned is None for node in fork.changed):
         return None
-    return Clue(Doubt.ILL_CONDITIONED, "", *origin_of(fork)) if is_within(fork, apart) else None
+    return at_origin(messages.ILL_CONDITIONED, fork) if is_within(fork, apart) else None
 
 
 def _saturated(fork: Divergence) -> Clue | None:
@@ -114,8 +113,7 @@ def _saturated(fork: Divergence) -> Clue | None:
         own = [ref for ref in own if programs.op_name(side.run.node(ref)) not in ("mul", "div")]
         if not own or max(map(side.run.error, side.suspects)) <= SATURATED:
             return None
-    said = f"where the shadows part, a real value is already off by {max(errors):.0%}"
-    return Clue(Doubt.ILL_CONDITIONED, "", origin_of(fork)[0], said)
+    return Clue(messages.ILL_CONDITIONED, origin_of(fork)[0], error=max(errors))
 
 
 def _error(fork: Divergence, index: int) -> float:
@@ -133,12 +131,9 @@ def _ill_conditioned(fork: Divergence) -> Clue | None:
         return None
     gap, error = fork.nearest_gap()
     if gap <= _ROOTED * error and any(map(_root_of_noise, fork.sides)):
-        said = "a root is taken of what is zero but for rounding, which halves the digits of fp64 too"
-    elif largest := _cancelled_in_fp64(fork):
-        said = f"the gap is within fp64's rounding of the values, up to {largest:.1e}, that it comes from"
-    else:
-        return None
-    return Clue(Doubt.ILL_CONDITIONED, "", origin_of(fork)[0], said)
+        return Clue(messages.ROOT_OF_NOISE, origin_of(fork)[0])
+    largest = _cancelled_in_fp64(fork)
+    return Clue(messages.CANCELLED, origin_of(fork)[0], largest=largest) if largest else None
 
 
 def _cancelled_in_fp64(fork: Divergence) -> float | None:

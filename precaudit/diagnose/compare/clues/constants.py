@@ -5,10 +5,12 @@ Its format is known, so the gap that it can cause is bounded. A larger gap is no
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain, product
+from itertools import product
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.causes import optimizer
+from precaudit.diagnose.compare.clues.clue import Clue, at_origin
+from precaudit.diagnose.compare.clues.mismatch import given
 from precaudit.diagnose.compare.clues.structure import is_within
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
@@ -30,7 +32,7 @@ def rounded_constant(fork: Divergence) -> Clue | None:
     if clue is None:
         return _in_an_optimizer(fork)
     if (gap := _below_one_rounding(fork)) is not None:
-        return replace(clue, explains=True, subject=gap)
+        clue.explains, clue.facts["gap"] = True, gap
     return clue
 
 
@@ -62,22 +64,17 @@ def _in_a_tensor(fork: Divergence) -> Clue | None:
             node = run.node(ref)
             fmt = find_format(node.dtype)
             if fmt and fmt is not FP64 and is_within(fork, fmt.eps):
-                said = f"a {fmt.name} tensor of shape {node.shape} that the other run does not have"
-                doubt = Doubt.ROUNDED_CONSTANT if ref in constants else Doubt.ROUNDED_TABLE
-                return Clue(doubt, run.label, Origin.at(run, ref), said)
+                message = messages.ROUNDED_SCALAR if ref in constants else messages.ROUNDED_TABLE
+                return Clue(message, Origin.at(run, ref), run=run, format=fmt, shape=node.shape)
     return None
-
-
-def _given(run: Run) -> list[Observation]:
-    return [*run.sources, *chain(*run.seen(Kind.START).values())]
 
 
 def _own_tables(fork: Divergence, side: Side, other: Run) -> Iterator[Observation]:
     """The suspects from before the trace, or from outside torch, whose shadows the other run lacks."""
     run, state = side.run, side.run.seen(Kind.START)
     fused = {seen for group in fork.start.groups for name in group[run is fork.b] for seen in state[name]}
-    theirs = _given(other)
-    for seen in _given(run):
+    theirs = given(other)
+    for seen in given(run):
         if seen in fused or side.suspects.isdisjoint(run.refs([seen])):
             continue
         if not any(_is_twin(seen.value, each.value) for each in theirs):
@@ -102,7 +99,7 @@ def _as_a_number(fork: Divergence) -> Clue | None:
             for x, y in product(programs.floats(node), programs.floats(other)):
                 apart = _rounded_from(run, x, y)
                 if apart and is_within(fork, apart):
-                    return Clue(Doubt.ROUNDED_NUMBER, "", *origin_of(fork))
+                    return at_origin(messages.ROUNDED_NUMBER, fork)
     return None
 
 
@@ -111,11 +108,7 @@ def _in_a_kernel(fork: Divergence) -> Clue | None:
     for side in fork.sides[::-1]:
         for ref in side.steps:
             if CUT_OFF in side.run.node(ref).arguments and is_within(fork, FP32.unit_roundoff):
-                said = "the kernel has a constant with only the digits that fp32 needs"
-                remedy = (
-                    "Write that constant with 17 digits, or name the kernel's reference with register_rule."
-                )
-                return Clue(Doubt.ROUNDED_NUMBER, "", Origin.at(side.run, ref), said, remedy=remedy)
+                return Clue(messages.ROUNDED_LITERAL, Origin.at(side.run, ref))
     return None
 
 
@@ -148,5 +141,6 @@ def _in_an_optimizer(fork: Divergence) -> Clue | None:
     """Torch's kernels for one optimizer keep different settings in fp32 tensors."""
     rewritten = not all(change.arguments for change in fork.changes)
     if fork.only_parameters and rewritten and fork.effect() <= _FEW_ROUNDINGS:
-        return Clue(Doubt.ROUNDED_SETTING, "", *origin_of(fork))
+        origin, seen = origin_of(fork)
+        return Clue(messages.ROUNDED_SETTING, origin, seen=optimizer.other_settings(fork) or seen)
     return None

@@ -1,6 +1,7 @@
 """Finding the outputs and steps that both runs have, but that could not be compared."""
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.match.results import StepResults
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.outcome import Origin
@@ -12,7 +13,7 @@ def uncompared(a: Run, b: Run, steps: list[StepResults], *, strictly: bool) -> C
     for step in steps:
         for said, ours, theirs in step.uncompared:
             if strictly or not (_is_covered(a, 0, step, ours) and _is_covered(b, 1, step, theirs)):
-                return Clue(Doubt.UNCOMPARED, said, Origin(b.label, theirs[0].site))
+                return Clue(messages.UNCOMPARED, Origin(b.label, theirs[0].site), what=said)
     return None
 
 
@@ -43,10 +44,8 @@ def extra_step(a: Run, b: Run, failing: int) -> Clue | None:
             theirs = other.seen(Kind.PARAMETER, step).keys() & run.seen(Kind.START).keys()
             if names and theirs and shared.isdisjoint(names):
                 name, seen = next(iter(names.items()))
-                said = (
-                    f"step {step} of run {run.label} updates {name}, and nothing that run {other.label} has"
-                )
-                return Clue(Doubt.EXTRA_STEP, run.label, Origin(run.label, seen[0].site), said)
+                origin = Origin(run.label, seen[0].site)
+                return Clue(messages.EXTRA_STEP, origin, run=run, other=other, step=step, name=name)
     return None
 
 
@@ -65,8 +64,8 @@ def abandoned(a: Run, b: Run, step: StepResults) -> Clue | None:
         held = set(run.refs(seen for result in apart for seen in (result.a, result.b)[index]))
         if all(held.isdisjoint(run.inputs(ref)) for ref, node in run.nodes() if node.site.step > step.step):
             written = (apart[0].b, apart[0].a)[index][0]
-            said = f"run {run.label} does not use {apart[0].name} after step {step.step}"
-            return Clue(Doubt.ABANDONED, "", Origin("ba"[index], written.site), said)
+            origin = Origin("ba"[index], written.site)
+            return Clue(messages.ABANDONED, origin, run=run, name=apart[0].name, step=step.step)
     return None
 
 
@@ -80,5 +79,5 @@ def hidden_calls(a: Run, b: Run, steps: list[StepResults]) -> Clue | None:
         last = {(first, rank): key for (key, rank), first in hidden.items()}
         for (first, rank), key in last.items():
             if not any((earlier, rank) in behind for earlier in range(first, key + 1)):
-                return Clue(Doubt.HIDDEN_CALL, run.label, Origin.at(run, (key, rank)))
+                return Clue(messages.HIDDEN_CALL, Origin.at(run, (key, rank)), run=run)
     return None

@@ -4,7 +4,8 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.mismatch import Mismatch, touches
 from precaudit.diagnose.compare.decide import Match
 from precaudit.diagnose.compare.locate import programs
@@ -27,9 +28,7 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
                 return _used(fork, side.run, ref, other.run)
     if found := shuffle(fork):
         run, ref = found
-        remedy = "Give the DataLoader its own seeded generator: every loader draws from the global one."
-        said = f"{run.site(ref).op} draws other numbers, by which Python picks the rows"
-        return Match.DIFFERENT, Clue(Doubt.HOST_DRAW, "", Origin.at(run, ref), said, remedy=remedy)
+        return Match.DIFFERENT, Clue(messages.OTHER_SHUFFLE, Origin.at(run, ref), op=run.site(ref).op)
     for side, other in (fork.sides[::-1], fork.sides):
         # Such as the number by which a layer is dropped. An integer is a seed, whose draws are compared.
         used = {earlier for ref, _ in side.run.nodes() for earlier in side.run.inputs(ref)}
@@ -41,7 +40,7 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
                 and ref in used
                 and side.before(ref)
             ):
-                return Match.UNKNOWN, Clue(Doubt.HOST_DRAW, "", Origin.at(side.run, ref))
+                return Match.UNKNOWN, Clue(messages.HOST_DRAW, Origin.at(side.run, ref))
     return Match.SAME, None
 
 
@@ -67,9 +66,8 @@ def rounded(fork: Divergence) -> Iterator[Mismatch]:
         index = int(get_format(theirs.value.dtype).precision < get_format(ours.value.dtype).precision)
         side, seen = fork.sides[index], (ours, theirs)[index]
         if relation is not Relation.SAME and (touches(side.cone, side, [seen]) or side.run.reads):
-            detail = f"{seen.site.op} draws in {ours.value.dtype} in a and in {theirs.value.dtype} in b"
-            remedy = "Draw in fp32 in both runs, and cast the result."
-            yield Mismatch(relation, side, seen, "the random draws", detail, remedy)
+            facts = {"op": seen.site.op, "a": ours.value.dtype, "b": theirs.value.dtype}
+            yield Mismatch.of(relation, side, seen, messages.ROUNDED_DRAWS, **facts)
 
 
 def from_other_weights(fork: Divergence, run: Run, ref: Ref) -> bool:
@@ -135,25 +133,17 @@ def _switched_off(run: Run, draw: Node, other: Run) -> bool:
 
 
 def _used(fork: Divergence, run: Run, ref: Ref, other: Run) -> tuple[Match, Clue]:
-    op, origin = run.site(ref).op, Origin.at(run, ref)
-    said = f"{op} draws other numbers" + ", as it must when the batch is divided" * fork.alignment.split
+    op, match, message = run.site(ref).op, Match.DIFFERENT, messages.OTHER_DRAWS
+    if fork.alignment.regrouped:
+        message = messages.REGROUPED_DRAWS
+    elif _is_inductors(run) != _is_inductors(other):
+        message = messages.COMPILED_DRAWS
     if _is_sampling(op):
         ours = _odds(run, ref)
         known = [_odds(other, theirs) for theirs, node in other.nodes() if node.site.op == op]
         if (ours or any(known)) and not any(_same_odds(ours, odds) for odds in known):
-            return Match.UNKNOWN, Clue(Doubt.SAMPLED, "", origin, said)
-    remedy = (
-        "Call torch.manual_seed with one seed just before both runs; another device or dtype draws other "
-        "numbers even then, so switch dropout off."
-    )
-    if _is_inductors(run) != _is_inductors(other):
-        remedy = (
-            "Compiled code has its own generator, which gives other numbers from the same seed. Set "
-            "torch._inductor.config.fallback_random = True before compiling, and seed both runs alike."
-        )
-    if fork.alignment.regrouped:
-        remedy = "Switch dropout off to compare these runs."
-    return Match.DIFFERENT, Clue(Doubt.HOST_DRAW, "", origin, said, remedy=remedy)
+            match, message = Match.UNKNOWN, messages.SAMPLED
+    return match, Clue(message, Origin.at(run, ref), op=op, divided=fork.alignment.split)
 
 
 def _is_inductors(run: Run) -> bool:

@@ -3,7 +3,8 @@
 import math
 from itertools import dropwhile
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
@@ -60,5 +61,5 @@ def other_endings(a: Run, b: Run) -> Clue | None:
         return None
     for change in programs.changes(a, ours, b, theirs, counted=False):
         origin = Origin.at(b, change.b) if change.b else Origin.at(a, change.a) if change.a else None
-        return Clue(Doubt.OTHER_ENDINGS, "", origin)
+        return Clue(messages.OTHER_ENDINGS, origin)
     return None

@@ -5,15 +5,10 @@ their gap proves nothing, and a steered run has to decide. Only a value that is 
 and one with the same bits in both runs.
 """
 
-from itertools import chain
-
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
-from precaudit.diagnose.compare.clues.structure import (
-    PLAUSIBLE,
-    flips_explain,
-    is_resized,
-    is_within,
-)
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
+from precaudit.diagnose.compare.clues.mismatch import given
+from precaudit.diagnose.compare.clues.structure import PLAUSIBLE, flips_explain, is_resized, is_within
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
@@ -33,13 +28,15 @@ def rounded_read(fork: Divergence) -> Clue | None:
         if run.node(ref).flips:
             decision, said = flip_behind(run, ref)
             explains = is_resized(fork) and flips_explain(fork)  # it only divides rows in another way
-            return Clue(Doubt.CHOICE, "", Origin.at(run, ref), said, decision, explains=explains)
+            return Clue(
+                messages.CHOICE, Origin.at(run, ref), amplifier=decision, explains=explains, seen=said
+            )
     if not found:
         return None
     run = found[0][0]
     ref = max(ref for each, ref in found if each is run)
-    said = f"Python is given a value whose error is {run.reads[ref].error:.1e}"
-    return Clue(Doubt.ARRAY if run.steered else Doubt.READ, run.label, Origin.at(run, ref), said)
+    message = messages.ARRAY if run.steered else messages.READ
+    return Clue(message, Origin.at(run, ref), run=run, error=run.reads[ref].error)
 
 
 def _reads_that_count(fork: Divergence, side: Side, other: Side) -> list[Ref]:
@@ -119,7 +116,7 @@ def flip_behind(run: Run, ref: Ref) -> tuple[Site, str]:
     """The decision on floating-point values that an integer result goes back to, and a sentence on it."""
     flipped = min((r for r in run.integer_ancestors(ref) if run.node(r).flips), default=None)
     if flipped is None:
-        return run.site(ref), f"Rounding changed the size of {run.site(ref).op}'s result."
+        return run.site(ref), messages.RESIZED(op=run.site(ref).op)
     return run.site(flipped), flip_sentence(run, flipped)
 
 
@@ -131,17 +128,14 @@ def reloaded(fork: Divergence) -> Clue | None:
             seen for trace in run.traces.values() for seen in trace.observations if seen.kind in RESULTS
         )
         own = {seen.value.digest for seen in results if seen.site.step <= fork.step}
-        # A model that is loaded whole, and so first met in the middle of a run, has no sources.
-        given = (*run.sources, *chain(*run.seen(Kind.START).values()))
-        copies = [seen for seen in given if seen.value.digest in own and seen.value.bag]
+        copies = [seen for seen in given(run) if seen.value.digest in own and seen.value.bag]
         for ref in sorted(side.suspects.intersection(run.refs(copies))):
             node = run.node(ref)
             error = max(
                 (run.error(r) for r, op in run.ops.items() if r < ref and op.shape == node.shape), default=0
             )
             if error and fork.pooled_gap()[0] <= PLAUSIBLE * error:
-                said = f"a new {node.dtype} tensor of shape {node.shape} has a result's bits"
-                return Clue(Doubt.RELOADED, run.label, Origin.at(run, ref), said)
+                return Clue(messages.RELOADED, Origin.at(run, ref), run=run, node=node)
     return None
 
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.match.results import Result, pooled
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
@@ -85,7 +87,7 @@ class OuterTerms:
         for way, ref, fault in self._unshared():
             if _FADED * way.error >= min(fault.error, 1):
                 said = describe(fault, way.run.node(ref))
-                return Clue(Doubt.SUSPECT_KERNEL, way.run.label, Origin.at(way.run, ref), said)
+                return Clue(messages.SUSPECT_KERNEL, Origin.at(way.run, ref), run=way.run, seen=said)
         return next(filter(None, (_unexplained(*pair) for pair in self.ways)), None)
 
     def _unshared(self) -> Iterator[tuple[Way, Ref, Fault]]:
@@ -104,8 +106,7 @@ class OuterTerms:
         if compiled := other_path(run, RAN_EAGERLY):
             return compiled
         if unseen := next((gap for gap in run.unaudited if gap.reason.startswith(UNKNOWN_TORCH)), None):
-            remedy = "Upgrade precaudit, or use a release of torch that it supports."
-            return Clue(Doubt.UNAUDITED, "", Origin(run.label, unseen.site), unseen.reason, remedy=remedy)
+            return Clue(messages.UNKNOWN_TORCH, Origin(run.label, unseen.site), seen=unseen.reason)
         listed = {gap.site.place for gap in run.unaudited if not gap.reason.startswith(OTHER_PATH)}
         for ref in sorted(way.cone):
             node = run.node(ref)
@@ -116,7 +117,7 @@ class OuterTerms:
         seen = (seen for result in differing for seen in (result.a if run.label == "a" else result.b))
         if run.unaudited and any(observation.taint & Taint.UNAUDITED for observation in seen):
             return Clue(
-                Doubt.UNAUDITED, "", Origin(run.label, run.unaudited[0].site), run.unaudited[0].reason
+                messages.UNAUDITED, Origin(run.label, run.unaudited[0].site), seen=run.unaudited[0].reason
             )
         return None
 
@@ -136,13 +137,10 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
     run = way.run
     if not way.unusual or way.error / way.roundoff <= _USUAL * other.error / other.roundoff:
         return None
+    facts: dict[str, Any] = {"run": run, "ours": way.error, "theirs": other.error}
     unfaulted = (run.ops[ref] for ref in sorted(way.cone - way.faults.keys()) if ref in run.ops)
     if op := next(filter(is_wrong_in_small_elements, unfaulted), None):
-        said = (
-            f"Its small elements are off by up to {op.own.ulp_max:.1e} ULP, which later ops may magnify: the "
-            f"run's results are off by {way.error:.1e}, and the other run's by {other.error:.1e}."
-        )
-        return Clue(Doubt.SUSPECT_KERNEL, run.label, Origin(run.label, op.site), said)
+        return Clue(messages.SUSPECT_KERNEL, Origin(run.label, op.site), ulps=op.own.ulp_max, **facts)
     places = {finding.site.place for trace in run.traces.values() for finding in findings(trace)}
     nodes = {ref: run.node(ref) for ref in sorted(way.cone)}
     if any(node.site.place in places or node.remeasured for node in nodes.values()):
@@ -153,23 +151,18 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
         if node.site.op.endswith(KINKED):
             break  # from here on, one input on the other side of zero explains a large error
         if node.unexplained or unwatched:
-            said = f"its results are off by {way.error:.1e}, and the other run's by {other.error:.1e}"
-            return Clue(Doubt.UNEXPLAINED, run.label, Origin.at(run, ref) if node.unexplained else None, said)
+            return Clue(messages.UNEXPLAINED, Origin.at(run, ref) if node.unexplained else None, **facts)
     return None
 
 
 def unaudited_at(run: Run, ref: Ref) -> Clue:
-    reasons = (gap.reason for gap in run.unaudited if gap.site.place == run.site(ref).place)
-    clue = Clue(Doubt.UNAUDITED, "", Origin.at(run, ref), next(reasons, None))
-    if clue.detail == DRAWN_FROM:
-        return replace(clue, doubt=Doubt.SAMPLED)
-    if run.site(ref).op == COMPILED_GRAPH:  # no rule can be registered for a graph
-        return replace(clue, remedy="Run this part eagerly in both runs, to compare the rest.")
-    return clue
+    reason = next((gap.reason for gap in run.unaudited if gap.site.place == run.site(ref).place), None)
+    message = messages.UNAUDITED_GRAPH if run.site(ref).op == COMPILED_GRAPH else messages.UNAUDITED
+    return Clue(messages.SAMPLED if reason == DRAWN_FROM else message, Origin.at(run, ref), seen=reason)
 
 
 def other_path(run: Run, reason: str) -> Clue | None:
     """Where the traced run executed other code than it does without a trace, for that reason."""
     gap = next((gap for gap in run.unaudited if gap.reason.startswith(reason)), None)
-    doubt = Doubt.RAN_EAGERLY if reason == RAN_EAGERLY else Doubt.OTHER_PATH
-    return Clue(doubt, run.label, Origin(run.label, gap.site), gap.reason) if gap else None
+    message = messages.RAN_EAGERLY if reason == RAN_EAGERLY else messages.OTHER_PATH
+    return Clue(message, Origin(run.label, gap.site), run=run, seen=gap.reason) if gap else None

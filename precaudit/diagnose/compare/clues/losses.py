@@ -6,6 +6,7 @@ gradient. So it decides only where both runs compute it by the same ops, and is 
 
 from collections.abc import Iterator
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.match import boundaries, combining, gaps
 from precaudit.diagnose.compare.match.gaps import Vector
@@ -53,11 +54,7 @@ class Losses:
 
     def warning(self) -> str:
         ours, theirs = (sum(map(_number, side)) for side in (self.ours, self.theirs))
-        return (
-            f"The {NAME} differs in step {self.step.step}: {ours:.7g} in a and {theirs:.7g} in b, summed "
-            "over its calls. No gradient shows that, so it is a detached term, a scale that is undone later, "
-            "or a stand-in for the loss. To have a loss decide the verdict, pass it to precaudit.watch."
-        )
+        return messages.OTHER_LOSS(name=NAME, step=self.step.step, a=ours, b=theirs)
 
     def _ways(self) -> Iterator[list[Result]]:
         for _, way in combining.ways(self.ours, self.theirs, self.step.alignment):

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate.divergence import Side
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.outcome import Origin
-from precaudit.records.values import Observation
+from precaudit.diagnose.compare.match.runs import Run
+from precaudit.diagnose.compare.outcome import Message, Origin
+from precaudit.records.values import Kind, Observation
 
-SAME_DATA = "Give both runs the same data, then compare again."
+SAME_DATA = messages.SAME_DATA
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,21 @@ class Mismatch:
     gap: float = math.inf
     """Relative, where the two inputs line up."""
 
+    @classmethod
+    def of(
+        cls, relation: Relation | None, side: Side, seen: Observation, message: Message, **facts: object
+    ) -> "Mismatch":
+        words = message.at(None, run=side.run, **facts)
+        return cls(relation, side, seen, words.reason, words.difference or "", words.remedy or SAME_DATA)
+
     @property
     def origin(self) -> Origin:
         return Origin(self.side.run.label, self.seen.site)
+
+
+def given(run: Run) -> list[Observation]:
+    """All that a run starts from. A model that is first met in the middle of a run has no sources."""
+    return [*run.sources, *chain(*run.seen(Kind.START).values())]
 
 
 def touches(refs: set, side: Side, observations: list[Observation]) -> bool:

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.mismatch import Mismatch, touches
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Run
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.records.ops import Phase
 from precaudit.records.rounded import Rounded, Standing
 from precaudit.records.values import Kind
@@ -35,9 +36,7 @@ def misfit(fork: Divergence) -> Mismatch | None:
         starts = side.run.seen(Kind.START)
         for each in _behind(side, Standing.MISFIT):
             if each.name in starts:
-                remedy = "Check the scale, its axis and the zero point with which this layer was quantised."
-                what, detail = "the quantised weights and their originals", f"{each.name}: {each.detail}"
-                return Mismatch(Relation.DIFFERENT, side, starts[each.name][0], what, detail, remedy)
+                return Mismatch.of(Relation.DIFFERENT, side, starts[each.name][0], messages.MISFIT, each=each)
     return None
 
 
@@ -47,8 +46,7 @@ def unchecked(fork: Divergence) -> Clue | None:
         theirs = {(each.name, each.format) for each in of_run(other.run) if each.is_quantised}
         for each in _behind(side, Standing.UNCHECKED):
             if (each.name, each.format) not in theirs:
-                subject = f"{each.name} of run {each.run}"
-                return Clue(Doubt.UNCHECKED_WEIGHT, subject, Origin(side.run.label, each.site), each.detail)
+                return Clue(messages.UNCHECKED_WEIGHT, Origin(side.run.label, each.site), each=each)
     return None
 
 
@@ -68,8 +66,7 @@ def folded(fork: Divergence, mismatch: Mismatch) -> Clue | None:
     if len(used[0]) == len(used[1]) or sizes[0] == sizes[1]:
         return None
     index = len(used[1]) > len(used[0])
-    said = f"{mismatch.detail}, and only {'ab'[index]} has {listed(used[index], 3)}"
-    return Clue(Doubt.FOLDED, "ab"[index], mismatch.origin, said)
+    return Clue(messages.FOLDED, mismatch.origin, run="ab"[index], detail=mismatch.detail, names=used[index])
 
 
 def saturating(a: Run, b: Run) -> Rounded | None:
@@ -91,7 +88,7 @@ def quantised_shadows(fork: Divergence) -> Clue | None:
                 ref in side.cone or side.before(ref)
             ):
                 origin = Origin(side.run.label, each.site)
-                return Clue(Doubt.QUANTISED, each.run, origin, _said(each), remedy=each.detail)
+                return Clue(messages.QUANTISED, origin, run=each.run, seen=_said(each), remedy=each.detail)
     backward_only = all(result.kind not in (Kind.OUTPUT, Kind.WATCHED) for result in fork.now.disagreeing)
     for side in fork.sides if backward_only else ():
         for each in of_run(side.run):
@@ -101,7 +98,9 @@ def quantised_shadows(fork: Divergence) -> Clue | None:
                 if n.site.phase is Phase.BACKWARD and n.site.module == each.site.module
             )
             if each.saturated and not each.name and any(clipping):
-                return Clue(Doubt.CLIPPED, each.run, Origin(side.run.label, each.site), _said(each))
+                return Clue(
+                    messages.CLIPPED, Origin(side.run.label, each.site), run=each.run, seen=_said(each)
+                )
     return None
 
 
@@ -119,15 +118,9 @@ def narrower(a: Run, b: Run) -> Outcome | None:
     if not extra:
         return None
     worst = max(extra, key=lambda each: each.error or 0.0)
-    name = "integers" if worst.format == "int" else worst.format
-    does = f"quantises to {name}" if worst.is_quantised else f"starts from values that were rounded to {name}"
-    remedy = "If the gap matters, keep the layers that lose most in a wider format."
-    return Outcome(
-        f"the mathematics is the same, and run {worst.run} {does}",
-        Origin(worst.run or "", worst.site),
-        f"{_said(worst)}; no tensor loses more",
-        remedy,
-    )
+    message = messages.QUANTISES if worst.is_quantised else messages.STARTS_ROUNDED
+    origin = Origin(worst.run or "", worst.site)
+    return message.at(origin, run=worst.run, format=_format(worst), loss=_said(worst))
 
 
 def _coarser(ours: list[Rounded], theirs: list[Rounded]) -> list[Rounded]:
@@ -139,7 +132,8 @@ def _coarser(ours: list[Rounded], theirs: list[Rounded]) -> list[Rounded]:
 
 
 def _said(each: Rounded) -> str:
-    lost = f" with an error of {each.error:.1e}" if each.error is not None else ""
-    beyond = f", and {each.saturated:.1%} of it saturated" if each.saturated else ""
-    name = "integers" if each.format == "int" else each.format
-    return f"{each.name or 'a tensor'} is rounded to {name}{lost}{beyond}"
+    return messages.LOSS_OF(name=each.name or "a tensor", format=_format(each), each=each)
+
+
+def _format(each: Rounded) -> str:
+    return "integers" if each.format == "int" else each.format

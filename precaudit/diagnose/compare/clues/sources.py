@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from precaudit.diagnose.compare.clues.mismatch import SAME_DATA, Mismatch, gap_of, touches
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.clues.mismatch import Mismatch, gap_of, touches
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind, Observation
-
-_SAME_STATE = "Save and load optimizer.state_dict() along with the model's."
 
 
 def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
@@ -37,8 +37,7 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
                 for found, gone in zip((*lone, *relevant), (other, seen) * 2, strict=True):
                     found[:] = [s for s in found if s is not gone]
                 if relation is not Relation.SAME:
-                    detail = f"{_label(sides[1], seen) or _described(seen)} is rounded in one run"
-                    yield Mismatch(relation, sides[1], seen, _what(seen), detail)
+                    yield _mismatch(relation, sides[1], seen, rounded=True)
                 break
     if shuffled or unordered or _shapes(lone[0]) != _shapes(lone[1]):
         for kind in _same_bags(lone) | _same_bags(relevant):
@@ -53,29 +52,18 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
         if ours:
             same_size = len({sum(seen.value.numel for seen in found) for found in (ours, theirs)}) == 1
             if same_size or touches(sides[1].suspects, sides[1], theirs):
-                name = _label(sides[1], theirs[0]) or _described(theirs[0])
-                detail = f"{name}, first read here, holds other values than the one in a"
-                relation = Relation.DIFFERENT if same_size else None
-                remedy = _SAME_STATE if theirs[0].site.phase is Phase.OPTIMIZER else SAME_DATA
-                gap = gap_of(ours[0], theirs[0])
-                yield Mismatch(relation, sides[1], theirs[0], _what(theirs[0]), detail, remedy, gap)
+                mismatch = _mismatch(Relation.DIFFERENT if same_size else None, sides[1], theirs[0])
+                yield replace(mismatch, gap=gap_of(ours[0], theirs[0]))
     yield from _left_in_place(fork, everything, known[0])
 
 
 def left_over(fork: Divergence) -> Iterator[Mismatch]:
     """Gradients or optimizer state from before the trace, which only one run goes on adding to."""
-    for phase, what, remedy in (
-        (Phase.BACKWARD, "gradients", "Call zero_grad() before the backward pass."),
-        (Phase.OPTIMIZER, "optimizer states", _SAME_STATE),
-    ):
+    for phase, message in ((Phase.BACKWARD, messages.LEFT_GRADIENTS), (Phase.OPTIMIZER, messages.LEFT_STATE)):
         found = [_continued(side, phase) for side in fork.sides]
         if bool(found[0]) != bool(found[1]):
-            side = fork.sides[bool(found[1])]
-            detail = f"only run {side.run.label} starts with {what} from before the trace"
-            seen = (found[0] or found[1])[0]
-            if label := _label(side, seen):
-                detail += f", such as {label}"
-            yield Mismatch(Relation.DIFFERENT, side, seen, f"the starting {what}", detail, remedy)
+            side, seen = fork.sides[bool(found[1])], (found[0] or found[1])[0]
+            yield Mismatch.of(Relation.DIFFERENT, side, seen, message, name=_label(side, seen))
 
 
 def _continued(side: Side, phase: Phase) -> list[Observation]:
@@ -111,8 +99,9 @@ def _left_in_place(fork: Divergence, everything: list[list[Observation]], known:
                     and _content(seen) in known
                     and touches(side.suspects, side, [seen])
                 ):
-                    detail = f"the model's rows are in another order, but {_described(seen)} is not"
-                    yield Mismatch(Relation.DIFFERENT, side, seen, "the data", detail)
+                    yield Mismatch.of(
+                        Relation.DIFFERENT, side, seen, messages.LEFT_IN_PLACE, name=_described(seen)
+                    )
 
 
 def _content(seen: Observation) -> tuple[int | None, str]:
@@ -142,9 +131,11 @@ def _same_bags(sides: list[list[Observation]]) -> set[bool]:
     return {kind for kind in sums[0].keys() & sums[1].keys() if (sums[0][kind] - sums[1][kind]) % 2**64 == 0}
 
 
-def _what(seen: Observation) -> str:
+def _mismatch(relation: Relation | None, side: Side, seen: Observation, *, rounded: bool = False) -> Mismatch:
     """What an optimizer is the first to read is its own."""
-    return "the starting optimizer states" if seen.site.phase is Phase.OPTIMIZER else "the data"
+    message = messages.OTHER_STATE if seen.site.phase is Phase.OPTIMIZER else messages.OTHER_DATA
+    message = message._replace(seen=messages.ROUNDED_SOURCE) if rounded else message
+    return Mismatch.of(relation, side, seen, message, name=_label(side, seen) or _described(seen))
 
 
 def _label(side: Side, seen: Observation) -> str | None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from precaudit.diagnose.compare import inputs, taint
+from precaudit.diagnose.compare import inputs, messages, taint
 from precaudit.diagnose.compare.case import Case
 from precaudit.diagnose.compare.clues import draws
-from precaudit.diagnose.compare.clues.clue import Clue, Doubt
+from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.mismatch import Mismatch, touches
 from precaudit.diagnose.compare.clues.sources import differing_sources, left_over
 from precaudit.diagnose.compare.decide import Ground
@@ -34,9 +34,9 @@ class SplitCase(Case):
         self.clues, self.fork, self.mismatch = {}, None, None
         failing = next((step.step for step in self.steps if step.disagreeing), None)
         if failing is not None and (a.summarised(failing) or b.summarised(failing)):
-            self.clues[Ground.SHADOWS] = Clue(Doubt.SUMMARISED, failing)
+            self.clues[Ground.SHADOWS] = Clue(messages.SUMMARISED, step=failing)
         elif failing is not None and not (_has_edges(a) and _has_edges(b)):
-            self.clues[Ground.SHADOWS] = Clue(Doubt.NO_TRANSFERS)
+            self.clues[Ground.SHADOWS] = Clue(messages.NO_TRANSFERS)
         elif failing is not None:
             self.fork = SplitDivergence(self.tensors, self._steps, failing)
 
@@ -56,14 +56,11 @@ class SplitCase(Case):
                 run = (
                     self.b if seen in self.b.traces.get(seen.site.rank, self.a.first).observations else self.a
                 )
-                return Clue(Doubt.UNPLACED, f"the {seen.kind} {seen.name}", Origin(run.label, seen.site))
+                return Clue(messages.UNPLACED, Origin(run.label, seen.site), result=seen)
             if seen := step.found.stale:
                 index = int(seen in self.b.seen(seen.kind, seen.site.step).get(seen.name, ()))
-                return Clue(
-                    Doubt.NOT_COPIED_BACK,
-                    f"run {'ba'[index]} does not write {seen.name}",
-                    Origin("ab"[index], seen.site),
-                )
+                origin = Origin("ab"[index], seen.site)
+                return Clue(messages.NOT_COPIED_BACK, origin, run="ba"[index], name=seen.name)
         return super()._unfinished()
 
     def _taint(self, fork: Divergence, rounded: Mismatch | None) -> Clue | None:
