@@ -2,7 +2,8 @@
 
     python benchmarks/accuracy.py
 
-rewrites the tables in docs/accuracy.md and the plot beside it, and fails if a worst-case bound is broken.
+prints the tables, draws docs/images/accuracy.png, and fails if a worst-case bound is broken. Each cell is the
+measured error, the probable bound and the worst-case bound. A dagger marks an error beyond the probable one.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from matplotlib.figure import Figure
 from precaudit import audit
 from precaudit.api.sweep import Row, Sweep
 
-MARKER = "<!-- benchmarks/accuracy.py writes everything below this line -->"
 COLORS = {"fp32": "#0072B2", "tf32": "#009E73", "fp16": "#E69F00", "bf16": "#CC79A7"}
 WITHOUT_TF32 = ("fp32", "fp16", "bf16")
 
@@ -138,22 +138,17 @@ def plot(results: dict[Study, list[Sweep]], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--docs", type=Path, default=Path(__file__).parents[1] / "docs", help="where to write"
-    )
-    docs = parser.parse_args().docs
+    in_the_manual = Path(__file__).parents[1] / "docs" / "images" / "accuracy.png"
+    parser.add_argument("--plot", type=Path, default=in_the_manual, help="where to draw")
+    path = parser.parse_args().plot
     torch.set_num_threads(1)
     results = {}
     for study in STUDIES:
         print(study.title, file=sys.stderr)
         torch.manual_seed(0)
         results[study] = [study.run(size) for size in study.sizes]
-    docs.mkdir(parents=True, exist_ok=True)
-    page = docs / "accuracy.md"
-    text = page.read_text(encoding="utf-8").partition(MARKER)[0] if page.exists() else ""
-    tables = "\n".join(table(study, sweeps) for study, sweeps in results.items())
-    page.write_text(f"{text}{MARKER}\n\n{tables}", encoding="utf-8")
-    plot(results, docs / "accuracy.png")
+    print(*(table(study, sweeps) for study, sweeps in results.items()), sep="\n")
+    plot(results, path)
     rows = [(sweep.title, row) for sweeps in results.values() for sweep in sweeps for row in sweep.values()]
     broken = [f"{title}, {row.mode}: {row.failure}" for title, row in rows if row.failure]
     print(

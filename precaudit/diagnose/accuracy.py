@@ -42,6 +42,8 @@ class Accuracy(Record):
     """Infinite if the real values are not finite where the true ones are."""
     is_noise: bool = False
     """The error dwarfs the true values, as it must where those are zero. Then `rel` says nothing."""
+    partial: bool = False
+    """Some elements are NaN, infinite or masked in the shadow too. `rel` is that of the others."""
 
     @property
     def digits(self) -> float:
@@ -83,7 +85,8 @@ def accuracies(trace: TraceRecord) -> list[Accuracy]:
         size = math.hypot(*(_norm(v.shadow) for v in values))  # type: ignore[arg-type]
         broken = any(v.nonfinite[0] > v.nonfinite[1] for v in values)
         rel = math.inf if broken else error / size if size else float(error > 0)
-        found.append(Accuracy(label, rel, not broken and error > TRUE_ZERO * size))
+        swamped = not broken and error > TRUE_ZERO * size
+        found.append(Accuracy(label, rel, swamped, partial=any(v.nonfinite[1] for v in values)))
     if not found and trace.ops and (last := trace.ops[-1].total):
         swamped = last.rel > TRUE_ZERO and not trace.ops[-1].nonfinite
         found.append(Accuracy("the last op's result", last.rel, swamped))

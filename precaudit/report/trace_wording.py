@@ -98,6 +98,10 @@ def headline(trace: TraceRecord) -> str:
             "Some results are NaN or infinite where the true values are finite: "
             f"{text.safe(', '.join(broken))}."
         )
+    elif undefined := _undefined(trace):
+        return (
+            f"Some results are NaN or infinite, and would be in fp64 too: {text.safe(', '.join(undefined))}."
+        )
     elif all(op.dtype in ("float64", "complex128") for op in trace.ops):
         return "This run is in fp64, the format of the reference, so its rounding error cannot be measured."
     elif _blind_spot(trace):
@@ -118,6 +122,14 @@ def headline(trace: TraceRecord) -> str:
     return f"{opening}. The ops' error comes mainly from {_LIMITS[limit.cause].format(format=limit.format)}."
 
 
+def _undefined(trace: TraceRecord) -> list[str]:
+    """The results that no format would make finite. Without an error that leads there, those are masks."""
+    errors = {finding.kind for finding in findings(trace) if finding.severity is Severity.ERROR}
+    if errors.isdisjoint(("nan", "overflow")):
+        return []
+    return [found.label for found in accuracy.accuracies(trace) if found.partial and found.rel < math.inf]
+
+
 def _restored_error(rounded: Rounded) -> float:
     """Any other rounding is in the shadow too, and so is no part of the error."""
     return (rounded.error or 0.0) if rounded.standing is Standing.RESTORED else 0.0
@@ -126,7 +138,8 @@ def _restored_error(rounded: Rounded) -> float:
 def results(trace: TraceRecord) -> str | None:
     if not trace.ops or _blind_spot(trace):
         return None  # a shadow that restarted from the real values shows no error
-    found = accuracy.accuracies(trace)
+    undefined = _undefined(trace)
+    found = [each for each in accuracy.accuracies(trace) if each.label not in undefined]
     shown = sorted(found, key=lambda a: -a.rel)[:_WATCHED_SHOWN] if len(found) > _WATCHED_SHOWN else found
     listed = ", ".join(f"{text.safe(a.label)} {text.number(a.rel)}" for a in shown)
     more = f", and {len(found) - len(shown)} smaller" if len(found) > len(shown) else ""

@@ -304,3 +304,12 @@ def test_the_report_leads_with_findings_and_keeps_names_as_text():
     (plain,) = json.loads(json.dumps(run.to_dict(), allow_nan=False))["findings"]
     assert plain["message"] == run.findings[0].message and plain["figures"]["true_high"] == 71_680
     assert repr(traced_fit(net(), data())).startswith("No errors or warnings.")
+
+
+def test_results_that_are_nan_in_fp64_too_are_not_called_accurate():
+    x = torch.randn(50)
+    report = " ".join(repr(traced_call(x.log)).split())
+    assert "NaN or infinite, and would be in fp64 too: out." in report
+    assert "accurate to" not in report and "Relative error" not in report
+    masked = traced_call(lambda: x.exp().masked_fill(x < 0, -math.inf))
+    assert "The results are accurate to" in repr(masked)
