@@ -12,6 +12,7 @@ In the output, `...` stands for any text. Line breaks and measured figures, whic
 import io
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import precaudit
 from precaudit.diagnose.findings.wording import HARMS
@@ -98,6 +100,63 @@ def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     run_examples(page)
+
+
+@pytest.fixture
+def without_downloads(monkeypatch):
+    """Tiny random models of the same classes stand in for the pretrained ones."""
+    transformers = pytest.importorskip("transformers")
+
+    def gpt2(name, **settings):
+        sizes = {
+            "vocab_size": 50,
+            "n_embd": 16,
+            "n_layer": 1,
+            "n_head": 2,
+            "bos_token_id": 0,
+            "eos_token_id": None,
+        }
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **settings))
+
+    def resnet(name):
+        config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], num_labels=1000)
+        return transformers.ResNetForImageClassification(config)
+
+    def tokenize(text, return_tensors):
+        return transformers.BatchEncoding({"input_ids": torch.tensor([[len(word) for word in text.split()]])})
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", gpt2)
+    monkeypatch.setattr(transformers.AutoModelForImageClassification, "from_pretrained", resnet)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: tokenize)
+    monkeypatch.setattr(transformers.logging, "set_verbosity_error", lambda: None)
+
+
+_ONLY_IN_2_13 = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="these are its faults")
+
+
+@pytest.mark.parametrize(
+    ("script", "shown"),
+    [
+        ("advise_gpt2.py", "...\nThe largest share of the error of logits\n..."),
+        ("pretrained.py", "=== resnet-50, fp32 ===\n...\n=== distilgpt2, bf16 autocast ===\n..."),
+        (
+            "sampler_and_trainer.py",
+            "...\nverdict different_math\n...\nat temperature 0.7: Rounding, not a bug\n...",
+        ),
+        pytest.param(
+            "torch_faults.py",
+            "shift: warning: miscompiled\n...\npool: warning: miscompiled\n...\n"
+            "norm: warning: inaccurate_op\n...",
+            marks=_ONLY_IN_2_13,
+        ),
+    ],
+    ids=lambda value: value.removesuffix(".py") if value.endswith(".py") else "",
+)
+def test_the_scripts_that_pages_link_to_run(script, shown, without_downloads, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script])
+    torch.manual_seed(0)
+    runpy.run_path(os.fspath(ROOT / "docs" / "examples" / script), run_name="__main__")
+    assert_shows(capsys.readouterr().out, shown)
 
 
 def written(tmp_path, *blocks):

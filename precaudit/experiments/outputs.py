@@ -47,10 +47,10 @@ def check_outputs(model: Callable[..., Any], batch: Any, outputs: Any, *, mode: 
     The yardstick is the error that PyTorch itself makes in `mode`. Nothing inside the other runtime is seen,
     so a bug that is no larger than that passes; `resolution` says how large one could be.
 
-    A bare array stands for the model's first output, and integer arrays are not compared. An error of up to 4
-    times the yardstick is rounding. One of over 30 times is `different_math`, with more room for long sums
-    and tiny arrays. The verdict is `undetermined` in between, and if the model draws random numbers, has an
-    unchecked op, or is itself off by 10%.
+    A bare array, or the key "output 0", stands for the model's first output. Integer arrays are not compared.
+    An error of up to 4 times the yardstick is rounding. One of over 30 times is `different_math`, with more
+    room for long sums and tiny arrays. The verdict is `undetermined` in between, and if the model draws
+    random numbers, has an unchecked op, or is itself off by 10%.
 
     >>> import torch, precaudit
     >>> _ = torch.manual_seed(0)
@@ -125,7 +125,7 @@ def _traced(
     if not floating:
         raise UsageError("outputs holds only integers; give the logits from which they were chosen")
     if unknown := [name for name in floating if name not in ours]:
-        known = listed([repr(name) for name in returned if name]) or "a single tensor"
+        known = listed([repr(name) for name in returned if name]) or f"a single tensor, {position(0)!r}"
         raise UsageError(
             f"{listed([repr(name) for name in unknown])} in outputs is no floating-point output, "
             f"and no module that it calls. The model returns {known}"
