@@ -206,10 +206,32 @@ def test_training_in_another_thread_is_the_same_run():
         pass
 
 
-def test_steps_does_not_cut_short_a_thread_that_the_script_waits_for(capsys):
+IN_A_POOL = """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor() as pool:
+    pool.submit(lambda: [step() for _ in range(10**6)])
+torch.save(model.state_dict(), "final.pt")
+"""
+
+
+# Python's own hook passes over a thread's `SystemExit`.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("source", [IN_A_THREAD.replace("range(3)", "range(10**6)"), IN_A_POOL])
+@pytest.mark.parametrize("window", [(), ("--start", "1")])
+def test_steps_ends_a_script_that_trains_in_a_thread_before_it_saves_anything(source, window, capsys):
+    trace = run(*window, "--steps", "1", script(source))
+    assert sum(step.traced for step in trace.record.steps) == 1
+    assert not Path("final.pt").exists()
+    assert "ended the script" in capsys.readouterr().err
+
+
+def test_a_thread_runs_on_if_the_main_one_cannot_be_ended(capsys, monkeypatch):
+    monkeypatch.setattr("precaudit.experiments.script.main_thread._PATIENCE", 0.1)
     run(script(IN_A_THREAD))
     trained = torch.load("final.pt")
-    assert len(run("--steps", "1", "train.py").record.steps) == 1
+    deaf = "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])" + IN_A_THREAD
+    deaf += "signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGURG])"
+    assert len(run("--steps", "1", script(deaf)).record.steps) == 1
     torch.testing.assert_close(torch.load("final.pt"), trained, rtol=0, atol=0)
     assert "ended the trace after 1 step" in capsys.readouterr().err
 

@@ -32,6 +32,7 @@ from precaudit.emulate.precision import precision
 from precaudit.errors import PrecauditError
 from precaudit.experiments.script import signals
 from precaudit.experiments.script.launch import Enough
+from precaudit.experiments.script.main_thread import MainThread
 from precaudit.records.trace import TraceRecord
 from precaudit.report.terminal import contained
 
@@ -68,6 +69,7 @@ class Follower:
         self._over = False
         self._inside = False
         self._thread = threading.main_thread().ident
+        self._main = MainThread()
         self._of_thread = threading.local()
         self._unseen = Unseen(self._install_global)
 
@@ -80,6 +82,8 @@ class Follower:
         if self.mode not in (None, "fp32"):
             # As in any precision mode. Now, since it cannot be done once a compiled model has been entered.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if self.steps and self.ends_script:
+            self._main.install(stack)
         self._unseen.install(stack)
         self._unseen.before_compiled(stack, self._entering_compiled)
         if self.mode:
@@ -148,8 +152,13 @@ class Follower:
             if taken >= self.steps and together:
                 self.enough = True
                 self.finish(None)
+        self._end_script_if_enough()
+
+    def _end_script_if_enough(self) -> None:
         if self.enough and self.ends_script:
-            raise Enough(0)
+            self.ends_script = threading.current_thread() is threading.main_thread() or self._main.end()
+            if self.ends_script:
+                raise Enough(0)
 
     def _is_outermost(self) -> bool:
         return not self._inside and threading.get_ident() == self._thread and _torch.graph_task() == -1
@@ -164,8 +173,7 @@ class Follower:
             is_free = not (self._running or self._over or self._inside) and session.active() is None
             if is_free and self._thread == threading.main_thread().ident:
                 self._thread = threading.get_ident()
-                # Ending only this thread would let the main one go on, and save a half-trained model.
-                self.ends_script = False
+                self.ends_script = self.ends_script and self._main.can_be_ended
                 # A dispatch mode can be left only in its own thread. Its locals are dropped there as it ends.
                 self._of_thread.token = token = _Token()
                 weakref.finalize(token, self.finish, None).atexit = False

@@ -15,7 +15,7 @@ from precaudit.api.windows import Windows
 from precaudit.capture import ending
 from precaudit.errors import TraceFileError
 from precaudit.experiments.script import signals
-from precaudit.experiments.script.follower import Enough, Follower
+from precaudit.experiments.script.follower import Follower
 from precaudit.experiments.script.output import Output
 from precaudit.records.destination import Progress
 from precaudit.records.schedule import Schedule
@@ -92,8 +92,7 @@ class LongRunFollower(Follower):
         if at_model_call and self._is_done():
             self.enough = True
             self.finish(None)
-        if self.enough and self.ends_script:
-            raise Enough(0)
+        self._end_script_if_enough()
 
     def _is_done(self) -> bool:
         if self._windows is not None:  # with a guard, the rest of the run is wanted too

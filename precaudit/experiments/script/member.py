@@ -108,6 +108,9 @@ class Member:
         with signals.taking(self._lock):
             if self.follower is not None:
                 self.follower.finish(error)
+                if self.entry.enough and not (self.follower.ends_script or self.entry.runs_on):
+                    self.entry.runs_on = True  # its main thread could not be ended after all
+                    self._say()
             if self._listed and self.entry.ended is None:
                 self.entry.ended, self.entry.error = when, None if error is None else _described(error)
                 self._say()
