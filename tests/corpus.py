@@ -9,6 +9,7 @@ import functools
 import io
 import math
 import operator
+import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -140,6 +141,31 @@ def by_assignment(x):
     return x * shift
 
 
+def by_its_text(x):
+    return x * (float(str(x.mean().float()).removeprefix("tensor(").rstrip(")")) - 3.0)
+
+
+def by_a_list_as_text(x):
+    text = f"{[x.mean()]}"
+    return x * (float(re.findall(r"\d\.\d*", text)[0]) - 3.0)
+
+
+class Log:
+    def write(self, value):
+        self.written = value
+
+
+def by_getattr(x, name="written"):
+    log = Log()
+    log.write(x.mean().item())
+    return x * (getattr(log, name) - 3.0)
+
+
+def by_locals(x):
+    mean = x.mean().item()
+    return x * (locals()["mean"] - 3.0)
+
+
 def by_an_assertion(x):
     try:
         assert x.mean().item() > 3.004
@@ -171,7 +197,15 @@ def spelled(function, dtype, factor=1.0):
     return traced_call(lambda: function(NEAR_THREE.to(dtype)) * factor)
 
 
-for spelling in (*SPELLINGS, by_a_table, by_an_assertion):
+for spelling in (
+    *SPELLINGS,
+    by_a_table,
+    by_an_assertion,
+    by_its_text,
+    by_a_list_as_text,
+    by_getattr,
+    by_locals,
+):
     add(spelling.__name__, spelled, [spelling, FP32], [spelling, BF16], PRECISION)
     add(f"{spelling.__name__}, with a bug", spelled, [spelling, FP32], [spelling, BF16, 1.0001], BUG)
 add("equal reads, used otherwise", spelled, [by_a_sum, BF16], [multiplied_out, BF16], ORDER)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precaudit._torch.hooking import located
+
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 
 end_to_end: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
@@ -124,3 +126,10 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 as_array: Callable[[Tensor], Any] = torch._C.TensorBase.numpy
 """`Tensor.numpy`, past any patch of that."""
+
+PRINTING = located("torch._tensor_str:", "_str")
+"""What `repr` calls. It switches the dispatch modes off, and may be given the text of the elements."""
+
+
+def elements_as_text(tensor: Tensor) -> str:
+    return torch._tensor_str._tensor_str(tensor, len("tensor("))

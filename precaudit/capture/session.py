@@ -142,6 +142,7 @@ class Session:
             self.job.install(stack)
             for method in (*patches.SHARING, *patches.COPYING):
                 stack.enter_context(method.wrapped(partial(self._noting_reads, method)))
+            stack.enter_context(patches.PRINTING.wrapped(self._noting_prints))
             if self.provenance.steered:
                 for method in patches.CONSTRUCTING:
                     stack.enter_context(method.wrapped(partial(self._keeping_numbers, method)))
@@ -247,6 +248,15 @@ class Session:
             return original(tensor, *args, **kwargs)
 
         return noting
+
+    def _noting_prints(self, original: Callable[..., str]) -> Callable[..., str]:
+        def printing(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
+            if _torch.has_memory(tensor) and _torch.is_dispatching(self.mode) and not capturing():
+                with self.observer.observing(host_reads.AS_TEXT) as site:
+                    tensor_contents = tensor_contents or self.host_reads.printed(tensor, site)
+            return original(tensor, tensor_contents=tensor_contents)
+
+        return printing
 
     def _keeping_numbers(self, method: patches.Method, original: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function that rounds Python's numbers to a tensor's format before any op sees them."""

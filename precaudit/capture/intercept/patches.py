@@ -91,6 +91,7 @@ class Setting:
 # These read a tensor's memory without going through the dispatcher.
 SHARING = tuple(Method(torch.Tensor, name) for name in ("numpy", "data_ptr", "__dlpack__"))
 COPYING = (Method(torch.Tensor, "tolist"),)
+PRINTING = Method(*_torch.PRINTING)
 # These round Python's numbers to a tensor's format before the dispatcher sees them.
 CONSTRUCTING = Method(torch, "tensor"), Method(torch, "as_tensor"), Method(torch.Tensor, "new_tensor")
 ASSIGNING = Method(torch.Tensor, "__setitem__")
@@ -163,6 +164,7 @@ def graph_replay() -> Method:
 BY_A_TRACE = (
     *SHARING,
     *COPYING,
+    PRINTING,
     *CALLBACKS,
     *BATCHING,
     *NCCL_CALLS,

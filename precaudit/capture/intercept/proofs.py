@@ -22,6 +22,7 @@ def failures() -> list[str]:
 
 def _needed() -> Iterator[tuple[Method, str, str]]:
     """Each hook, the function of its module that must call it, and what is lost without it."""
+    yield patches.PRINTING, "", "a number that is parsed from a tensor's text is not followed"
     if _torch.has_compiled():
         unchecked = "compiled code is not checked"
         yield patches.dynamo_switch(), _torch.COMPILED_FUNCTION, unchecked

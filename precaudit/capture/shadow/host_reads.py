@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from precaudit import _torch
 from precaudit.capture.intercept.sites import calling_frame, user_frame
 from precaudit.capture.scan import whole
-from precaudit.capture.shadow import memory
+from precaudit.capture.shadow import memory, ties
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.shadow.reach import Reach, reach
 from precaudit.capture.shadow.source import End, positions
@@ -23,6 +24,7 @@ from precaudit.records.ops import Phase, Site
 from precaudit.records.scalars import GIVEN
 from precaudit.rules.call import Call, is_inexact
 
+AS_TEXT = "Tensor.__repr__"
 _REMEMBERED = 4096
 _SIGNIFICANT_BITS = 16
 """A float with this many is recognised wherever it comes back. A shorter one, as every bf16 number is, could
@@ -97,7 +99,7 @@ class HostReads:
             flips = int((given != shadow).sum())
         elif given is not shadow and tensor.numel():
             error = float(whole.measure(tensor, shadow).rel)
-        found = self._follow() if error or flips or computed else Reach()
+        found = self._follow(site.op == AS_TEXT) if error or flips or computed else Reach()
         dtype, shape, read = dtype_name(tensor.dtype), tuple(tensor.shape), HostRead(error, found.unclear)
         node = Node(
             site,
@@ -118,6 +120,17 @@ class HostReads:
             for real, true in zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True):
                 if _is_long(real):
                     _keep(self._numbers, real, (true, key))
+
+    def printed(self, tensor: Tensor, site: Site) -> str | None:
+        """A number may be parsed from a tensor's text. In a steered trace, gives the shadow's digits."""
+        state = self.provenance.touch(tensor)
+        if state.blank or state.node is None:
+            return None
+        self.left(tensor, site)
+        if state.exact or not self.provenance.steers(site):
+            return None
+        shadow = memory.peek(tensor, state)
+        return _torch.elements_as_text(ties.settle(shadow) if shadow.is_floating_point() else shadow)
 
     def _note_given(self, tensor: Tensor, writer: int, site: Site) -> None:
         """List the numbers that Python gets. If they turn out to be data, no op's arguments show them."""
@@ -140,10 +153,12 @@ class HostReads:
         )
         self._link(self.provenance.builder.add_node(node), found, None)
 
-    def _follow(self) -> Reach:
+    def _follow(self, as_text: bool = False) -> Reach:
         frame = calling_frame()
         if frame is None:
             return Reach(unclear=True)
+        if as_text:  # the frames nearest to it are the same for every line that logs a tensor
+            return reach(frame, as_text=True)
         callers = islice(traceback.walk_stack(frame), _CALLERS)
         place = tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each, _ in callers)
         found = self._unclear.get(place) or reach(frame)

@@ -70,10 +70,12 @@ class _Use:
     """It is in a function that was followed from a call, and the result of that call is followed anyway."""
 
 
-def reach(frame: FrameType) -> Reach:
-    """Follow the value of the expression that `frame` is evaluating."""
+def reach(frame: FrameType, *, as_text: bool = False) -> Reach:
+    """Follow the value of the expression that `frame` is evaluating. It may read a tensor `as_text`."""
+    while as_text and frame.f_back and _only_displays(frame):
+        frame = frame.f_back
     follower = _Follower(frame)
-    follower.start()
+    follower.start(as_text)
     for _ in range(_MOST_USES):
         if not follower.todo:
             return follower.found
@@ -87,7 +89,7 @@ class _Follower:
         self.todo: deque[_Use] = deque()
         self._seen: set[object] = set()
 
-    def start(self) -> None:
+    def start(self, as_text: bool) -> None:
         use = _running(self.frame)
         if use is None:
             self.found.unclear = True
@@ -95,6 +97,9 @@ class _Follower:
         is_read = isinstance(use.node, ast.Call) and called(use.node) in _READS
         if is_read or isinstance(use.node, (ast.FormattedValue, ast.JoinedStr)):
             self._add(replace(use, unchanged=is_read))
+            return
+        if as_text and _formats(use):
+            self._add(use)
             return
         # As in `x.add_(y, alpha=tensor)`, where the read and the op are one expression.
         self.found.unclear = True
@@ -192,12 +197,30 @@ class _Follower:
         self._bind(replace(use, unchanged=False), container, container)
 
     def _load_variable(self, use: _Use, name: ast.Name) -> None:
-        here = use.source.scope(use.node)
-        for node in use.source.loads.get(use.source.variable(name), ()):
+        source, here = use.source, use.source.scope(use.node)
+        variable = source.variable(name)
+        is_global = variable[0] is source.tree
+
+        def calls_in_sight(*functions: str) -> list[ast.Call]:
+            calls = source.builtin_calls(*functions)
+            return [call for call in calls if is_global or source.scope(call) is variable[0]]
+
+        if calls_in_sight("eval", "exec") or (is_global and self._is_imported(source, name.id)):
+            self.found.unclear = True
+        tables = [call for call in calls_in_sight("globals", "locals", "vars") if not call.args]
+        for node in (*source.loads.get(variable, ()), *tables):
             if use.source.scope(node) is here:
                 self._add(replace(use, node=node))
             else:
                 self._add(_Use(use.source, node, _globals(use), use.unchanged))
+
+    def _is_imported(self, source: Source, name: str) -> bool:
+        """Whether another of the user's files may take a global variable from this one."""
+        for other in self._sources - {source}:
+            spelled = {name, "*"} & other.imports or (None, name) in other.loads
+            if other.may_import(source) and (spelled or any(other.fetches(name))):
+                return True
+        return False
 
     def _load_attribute(self, use: _Use, name: str) -> None:
         """Whatever object it is of, in any of the user's files."""
@@ -206,6 +229,10 @@ class _Follower:
             names = _globals(use) if source is use.source else {}
             for node in (*source.loads.get((None, name), ()), *source.calls.get(name, ())):
                 self._add(_Use(source, node, names, use.unchanged))
+            # Nearly every program has a `getattr` somewhere, so it counts where this object is likely to be.
+            if source in (use.source, source_of(self.frame.f_code)) or source.may_import(use.source):
+                for node in source.fetches(name):
+                    self._add(_Use(source, node, names))
 
     @cached_property
     def _sources(self) -> set[Source]:
@@ -311,6 +338,24 @@ def _calls(caller: _Use, frame: FrameType) -> bool:
         return False
     function, _ = _callee(caller.node.func, caller.names)
     return isinstance(function, FunctionType) and function.__code__ is frame.f_code
+
+
+def _only_displays(frame: FrameType) -> bool:
+    """Whether it is torch's or a logger's, on the way from the user's line to a tensor's text."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in _LOGGING_PACKAGES or package == "torch"
+
+
+def _formats(use: _Use) -> bool:
+    """Whether the text that an expression asks for goes only to its result, or to the screen."""
+    match use.node:
+        case ast.BinOp(left=ast.Constant(), op=ast.Mod()):
+            return True
+        case ast.Call(func=ast.Attribute(value=ast.Constant(), attr="format")):
+            return True
+        case ast.Call() as call:
+            return _keeps_nothing(call, _callee(call.func, use.names)[0], use.names)
+    return False
 
 
 def _is_tried(source: Source, node: ast.AST) -> bool:

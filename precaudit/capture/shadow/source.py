@@ -7,6 +7,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 
 from precaudit.capture.intercept.sites import is_library
@@ -16,6 +17,7 @@ End = tuple[int | None, int | None]
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Variable = tuple[ast.AST | None, str]
 """A name in the function that binds it, or in the module. An attribute goes by its own name, in no scope."""
+_FETCHING = "vars", "attrgetter", "__getattribute__", "asdict", "astuple", "getmembers"
 
 
 class Source:
@@ -27,6 +29,8 @@ class Source:
         self.functions: dict[int, list[Function]] = defaultdict(list)
         self.calls: dict[str, list[ast.Call]] = defaultdict(list)
         """By the name of the function or method."""
+        self.imports: set[str] = set()
+        """Each part of the dotted names that it imports, or imports from."""
         self.parameters: set[Variable] = set()
         self._locals: dict[ast.AST, set[str]] = defaultdict(set)
         for node in self.parents:
@@ -49,6 +53,9 @@ class Source:
         elif isinstance(node, Function):
             decorators: list[ast.expr] = getattr(node, "decorator_list", [])
             self.functions[(decorators[0] if decorators else node).lineno].append(node)
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            for name in (getattr(node, "module", None) or "", *(alias.name for alias in node.names)):
+                self.imports.update(name.split("."))
         elif isinstance(node, ast.arg):
             self._locals[self.scope(node)].add(node.arg)
             self.parameters.add((self.scope(node), node.arg))
@@ -73,6 +80,25 @@ class Source:
         if isinstance(node, ast.Attribute):
             return None, node.attr
         return next((s for s in self._scopes(node) if node.id in self._locals[s]), self.tree), node.id
+
+    def may_import(self, other: "Source") -> bool:
+        path = Path(other.file)
+        return bool({path.parent.name, path.stem, "__main__"} & self.imports)
+
+    def fetches(self, name: str) -> Iterator[ast.expr]:
+        """The expressions that may give an attribute of this name without spelling it as one."""
+        yield from self.loads.get((None, "__dict__"), ())
+        for function in _FETCHING:
+            yield from self.calls.get(function, ())
+        for call in self.calls.get("getattr", ()):
+            if all(asked.value == name for asked in call.args[1:2] if isinstance(asked, ast.Constant)):
+                yield call
+
+    def builtin_calls(self, *names: str) -> list[ast.Call]:
+        """Without the methods of those names, such as `model.eval()`."""
+        return [
+            call for name in names for call in self.calls.get(name, ()) if isinstance(call.func, ast.Name)
+        ]
 
     def running(self, frame: FrameType) -> ast.expr | None:
         """The expression that a frame is evaluating."""

@@ -31,9 +31,9 @@ def settled(call: Call) -> Call:
     changes = {}
     for name, value in call.args.items():
         if isinstance(value, float):
-            changes[name] = float(_settle(torch.tensor(value, dtype=torch.float64, device="cpu")))
+            changes[name] = float(settle(torch.tensor(value, dtype=torch.float64, device="cpu")))
         elif isinstance(value, Tensor) and value.dtype is torch.float64 and name not in call.op.outs:
-            changes[name] = value.copy_(_settle(value)) if name in call.op.written else _settle(value)  # type: ignore[assignment]
+            changes[name] = value.copy_(settle(value)) if name in call.op.written else settle(value)  # type: ignore[assignment]
     return call.replace(**changes)
 
 
@@ -47,7 +47,7 @@ def settled_number(x: float) -> float:
     return math.ldexp(short, exponent - _BITS) if fits_fp32 else x
 
 
-def _settle(x: Tensor) -> Tensor:
+def settle(x: Tensor) -> Tensor:
     x = x.resolve_neg()
     size = x.abs()
     return torch.where((size > 1e-290) & (size < _WHOLE_NUMBERS), shorten(x, _BITS), x)

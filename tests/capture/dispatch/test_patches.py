@@ -84,7 +84,7 @@ def test_experiments_leave_nothing_behind(experiment):
 def test_a_trace_replaces_no_method_that_is_not_listed():
     owners = torch, torch.Tensor, torch.nn.Module, torch.autograd, torch.optim.Optimizer, torch._C.Future
     owners += torch._C, torch.cuda.nccl, torch.distributed.ProcessGroup, torch._C._aoti.AOTIModelPackageLoader
-    owners += torch.nn.modules.module, torch.autograd.function._SingleLevelFunction, signal
+    owners += torch.nn.modules.module, torch.autograd.function._SingleLevelFunction, signal, torch._tensor_str
     with precaudit.trace(quiet=True):  # torch's lazy imports add names of their own
         pass
     before = [dict(vars(owner)) for owner in owners]

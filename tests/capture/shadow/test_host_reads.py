@@ -1,5 +1,6 @@
 """Following a value that Python has read: whether it reaches an op or a branch, and the taint it leaves."""
 
+import importlib
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ import pytest
 import torch
 from common import traced_call
 
+import precaudit
 from precaudit.records.graph import Taint
 from precaudit.records.values import Kind
 
@@ -117,6 +119,41 @@ def averaged():
     average.take(mean().item())
     print(average.of_readings())
     return X * 2
+
+
+def shown_as_text():
+    value = mean()
+    print(value, f"{value!r}", [value], "%s" % value)  # noqa: UP031
+    LOGGER.error("%s", value)
+    return X * 2
+
+
+def test_printing_a_tensor_reaches_nothing(monkeypatch):
+    monkeypatch.setattr(LOGGER, "propagate", False)  # to pytest's own handlers
+    reads = [node.read for node in traced_call(shown_as_text).record.nodes.values() if node.read]
+    assert len(reads) >= 5 and not any(read.reaches for read in reads)
+
+
+def test_only_a_steered_trace_changes_a_tensors_text():
+    def text(**options):
+        with precaudit.trace(quiet=True, **options):
+            return repr(mean())
+
+    assert text() == repr(mean())
+    assert text(steer=True) == f"tensor({X.double().mean():.4f}, dtype=torch.bfloat16)" != text()
+
+
+@pytest.mark.parametrize(
+    ("taken", "reaches"), [("logs.last", True), ("getattr(logs, 'last')", True), ("logs.other", False)]
+)
+def test_a_global_that_another_module_may_take(tmp_path, monkeypatch, taken, reaches):
+    name = f"logs_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text("other = 1\ndef log(x):\n    global last\n    last = x.item()\n")
+    program = f"import {name} as logs\ndef run(x, mean):\n    logs.log(mean)\n    return x * {taken}\n"
+    (tmp_path / f"uses_{name}.py").write_text(program)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = importlib.import_module(f"uses_{name}").run
+    assert read_of(lambda: run(X, mean())).reaches is reaches
 
 
 @pytest.mark.parametrize("program", [printed, collected, checked, summed, averaged])
