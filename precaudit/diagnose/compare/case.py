@@ -1,6 +1,6 @@
 """Gathering the evidence on two runs. Each piece keeps the clue behind it, for the explanation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,11 +18,12 @@ from precaudit.diagnose.compare.doubts import Doubt, rerun_for
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of
-from precaudit.diagnose.compare.match import boundaries
+from precaudit.diagnose.compare.match import arguments, boundaries
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.match.results import StepResults, compare_step
+from precaudit.diagnose.compare.match.results import StepResults
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.match.start import Start, match_start
+from precaudit.diagnose.compare.match.start import described, match_start
+from precaudit.diagnose.compare.match.steps import compare_step
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.compare.rounding import Rounding
 from precaudit.records.comparison import Basis, Rerun
@@ -38,9 +39,9 @@ class Case:
     """What differs although the results agree."""
 
     def __init__(self, a: Run, b: Run) -> None:
-        self.a, self.b = a, b
-        start = match_start(a, b)
-        self.steps = [compare_step(a, b, start, step) for step in range(min(len(a.steps), len(b.steps)))]
+        self.start = start = match_start(a, b)
+        self.a, self.b = a, b = start.runs
+        self.steps = [compare_step(start, step) for step in range(min(len(a.steps), len(b.steps)))]
         unmasked = set()
         for step in self.steps:
             if any(result.padded for result in step.results) and not starts_in_attention(a, b, step):
@@ -61,18 +62,20 @@ class Case:
             self.clues[Ground.SHADOWS] = Clue(messages.OWN_ONLY)
         elif failing is not None and (a.summarised(failing) or b.summarised(failing)):
             self.clues[Ground.SHADOWS] = Clue(messages.SUMMARISED, step=failing)
+        elif failing is not None and start.divided and not (a.is_joined and b.is_joined):
+            self.clues[Ground.SHADOWS] = Clue(messages.NO_TRANSFERS)
         elif failing is not None and (
             clue := coverage.extra_step(a, b, failing) or coverage.abandoned(a, b, self.steps[failing])
         ):
             self.clues[Ground.SHADOWS] = clue
         elif failing is not None:
-            self.fork = fork = Divergence(a, b, start, self.steps, failing, masked=failing not in unmasked)
+            self.fork = fork = Divergence(start, self.steps, failing, masked=failing not in unmasked)
             forward = fork.first_diff and not fork.first_diff.backward
             if not forward and _alike_after_padding(fork):
                 # Nothing but the padded positions differs, so they do reach a result.
-                self.fork = Divergence(a, b, start, self.steps, failing, masked=False)
+                self.fork = Divergence(start, self.steps, failing, masked=False)
         else:
-            self._part_at_other_inputs(start)
+            self._part_at_other_inputs()
 
     def _add_shared_rows(self) -> None:
         """A row alone against its batch. Only a watched value says that the further rows do not matter."""
@@ -97,7 +100,7 @@ class Case:
             else:
                 self.warnings = self.warnings or (losses.warning(),)
 
-    def _part_at_other_inputs(self, start: Start) -> None:
+    def _part_at_other_inputs(self) -> None:
         """Outputs that could not be compared become results, if other inputs or draws are the reason."""
         a, b = self.a, self.b
         step = next((step for step in self.steps if coverage.uncompared(a, b, [step], strictly=False)), None)
@@ -105,8 +108,8 @@ class Case:
             return
         steps = list(self.steps)
         steps[step.step] = replace(step, results=[*outputs, *step.results])
-        fork = Divergence(a, b, start, steps, step.step)
-        other_inputs = any(mismatch.relation is Relation.DIFFERENT for mismatch in self._mismatches(fork))
+        fork = Divergence(self.start, steps, step.step)
+        other_inputs = any(mismatch.relation is Relation.DIFFERENT for mismatch in inputs.mismatches(fork))
         if other_inputs or draws.compare(fork)[0] is Match.DIFFERENT:
             self.steps, self.fork = steps, fork
             self.results = [result for step in steps for result in step.results]
@@ -150,15 +153,16 @@ class Case:
             narrower=narrower or (found is not None and found.doubt in _ROUNDED_BEFOREHAND),
         )
 
-    def placements(self) -> Iterable[str]:
-        """In words, how the runs divide the model."""
-        return ()
-
-    def _mismatches(self, fork: Divergence) -> list[Mismatch]:
-        return inputs.mismatches(fork)
+    def placements(self) -> Iterator[str]:
+        """In words, how the runs divide the model, and which model of one is which of the other."""
+        yield from described(self.start)
+        for step in self.steps[:1]:
+            yield from arguments.described(step.alignment.arguments)
 
     def _taint(self, fork: Divergence, rounded: Mismatch | None) -> Clue | None:
-        return taint.find(fork, rounded)
+        found = taint.find(fork, rounded)
+        # A boundary in a layout that was not tried may seem to differ, and hide the taint that follows it.
+        return taint.find(fork.widened(), rounded) if found is None and fork.divided else found
 
     def _note(self, ground: Ground, clue: Clue | None) -> Clue | None:
         if clue is not None:
@@ -177,7 +181,7 @@ class Case:
 
     def _inputs(self, fork: Divergence) -> tuple[Match, Mismatch | None]:
         """Whether the inputs are the same, and the first that is only rounded."""
-        first = {mismatch.relation: mismatch for mismatch in reversed(self._mismatches(fork))}
+        first = {mismatch.relation: mismatch for mismatch in reversed(inputs.mismatches(fork))}
         rounded = first.get(Relation.ROUNDED)
         if not rounded and self._note(Ground.INPUTS, unchecked(fork)):
             return Match.UNKNOWN, None
@@ -227,6 +231,16 @@ class Case:
     def _unfinished(self) -> Clue | None:
         """Agreement so far is no verdict on runs of which one goes on training."""
         a, b = self.a, self.b
+        for step in self.steps:
+            if step.unplaced:
+                run, seen = step.unplaced
+                return Clue(messages.UNPLACED, Origin(run.label, seen.site), result=seen)
+            if step.stale:
+                run, seen = step.stale
+                other = a if run is b else b
+                return Clue(
+                    messages.NOT_COPIED_BACK, Origin(run.label, seen.site), run=other.label, name=seen.name
+                )
         for run in (a, b):
             error = next((trace.error for trace in run.traces.values() if trace.error), None)
             if error and (len(a.steps) != len(b.steps) or a.steps[-1].backward != b.steps[-1].backward):
@@ -275,6 +289,8 @@ def _too_close(fork: Divergence) -> Clue | None:
     if not any(result.gap.differs for result in disagreeing):
         worst = max(disagreeing, key=lambda result: result.gap.excess)
         return Clue(messages.TOO_CLOSE, origin_of(fork)[0], name=worst.name, excess=worst.gap.excess)
-    if all(result.guessed for result in disagreeing) and not fork.first_diff and not fork.changes:
+    # One part may equal the whole, as a maximum does, so the ops that have twins count here too.
+    guessed = all(result.guessed for result in disagreeing)
+    if guessed and not fork.first_diff and not fork.changes_of_all_suspects:
         return Clue(messages.PARTS, name=disagreeing[0].name)
     return None

@@ -16,7 +16,6 @@ from precaudit.diagnose.compare.locate.origin import origin_of
 from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.diagnose.compare.remarks import limits
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.numerics.formats import find_format
 from precaudit.records.comparison import Basis, Rerun, Verdict
 
@@ -43,9 +42,7 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
             return wrong_kernel(*found)
         case Verdict.DIFFERENT_MATH if fork:
             outcome = table.shown(fork)
-            remarks = (
-                naming.remarks(fork, outcome.origin) if isinstance(fork, SplitDivergence) else limits(fork)
-            )
+            remarks = naming.remarks(fork, outcome.origin) if fork.divided else limits(fork)
             return replace(outcome, evidence=(*outcome.evidence, *remarks))
     outcome = _with_padding(case, case.rounding.outcome())
     if decision.basis is Basis.STRUCTURE and clue:

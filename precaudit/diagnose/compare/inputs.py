@@ -20,12 +20,15 @@ from precaudit.records import scalars
 from precaudit.records.graph import Role
 from precaudit.records.values import Kind, Observation, Value
 
+_WEIGHTS, _ARGUMENTS = "the starting weights", "the model's arguments"
 _SAME_WEIGHTS = "Seed both runs alike before the model is built, or load one state dict into both."
+_CUT_FROM_ONE = "Build the whole model from one seed or state dict, and cut each rank's shards from that."
+_ONE_FORMAT = "Give both runs the same rounded values, or cast them inside the trace."
 
 
 def mismatches(fork: Divergence) -> list[Mismatch]:
     found = [*_shared_memory(fork), *_state(fork), *draws.rounded(fork), *_arguments(fork)]
-    unordered = any(mismatch.relation is None for mismatch in found)
+    unordered = fork.divided or any(mismatch.relation is None for mismatch in found)
     found += [*differing_sources(fork, unordered), *left_over(fork), *through_python(fork, unordered)]
     return [mismatch for mismatch in found if not made_inside(fork, mismatch)]
 
@@ -113,11 +116,16 @@ def _shared_memory(fork: Divergence) -> Iterator[Mismatch]:
     places = [{name: seen[0].memory for name, seen in start.items()} for start in starts]
     # An older trace does not say where they lie.
     known = [name for name in places[0] if places[0][name] is not None and places[1].get(name) is not None]
+
+    def on_one_rank(name: str, other: str) -> bool:
+        """Each rank numbers its own storages."""
+        return all(start[name][0].site.rank == start[other][0].site.rank for start in starts)
+
     for name in (name for name in changed if name in known):
         for index, side in enumerate(fork.sides):
             ours, theirs = places[index], places[1 - index]
             for other in known:
-                if ours[other] == ours[name] and theirs[other] != theirs[name]:
+                if ours[other] == ours[name] and theirs[other] != theirs[name] and on_one_rank(name, other):
                     detail = f"{name} shares its storage with {other} only in run {side.run.label}"
                     remedy = (
                         "Copy with copy.deepcopy, or with load_state_dict without assign=True. An update of "
@@ -130,11 +138,14 @@ def _shared_memory(fork: Divergence) -> Iterator[Mismatch]:
 
 def _state(fork: Divergence) -> Iterator[Mismatch]:
     start, (ours, theirs) = fork.start, fork.sides
+    if start.divided:
+        yield from _not_placed(fork)
+        return
     seen = [side.run.seen(Kind.START) for side in fork.sides]
     differing = [name for name, relation in start.relations.items() if relation is Relation.DIFFERENT]
     for name, relation in start.relations.items():
         used = touches(ours.cone, ours, seen[0][name]) or touches(theirs.cone, theirs, seen[1][name])
-        if relation is not Relation.SAME and used:
+        if relation not in (Relation.SAME, None) and used:
             detail = {
                 Relation.DIFFERENT: (
                     f"{listed(differing, 3)} start{'s' * (len(differing) == 1)} from other values"
@@ -145,7 +156,7 @@ def _state(fork: Divergence) -> Iterator[Mismatch]:
                 f"{name} is {seen[0][name][0].value.dtype} in a and {seen[1][name][0].value.dtype} in "
                 "b, and one is rounded",
             )
-            yield Mismatch(relation, theirs, seen[1][name][0], "the starting weights", detail, _SAME_WEIGHTS)
+            yield Mismatch(relation, theirs, seen[1][name][0], _WEIGHTS, detail, _SAME_WEIGHTS)
     yield from _rearranged(fork)
     # A table that both runs read in their own way is no suspect once a later value is found to agree.
     lone = [
@@ -167,9 +178,28 @@ def _state(fork: Divergence) -> Iterator[Mismatch]:
         hashed = all(value.bag is not None for side in values for value in side)
         fused = [(sum(v.numel for v in side), {v.fits for v in side}) for side in values]
         relation_ = Relation.DIFFERENT if alike[0] == alike[1] or (hashed and fused[0] == fused[1]) else None
-        yield Mismatch(
-            relation_, theirs, seen[1][lone[1][0]][0], "the starting weights", detail, _SAME_WEIGHTS
-        )
+        yield Mismatch(relation_, theirs, seen[1][lone[1][0]][0], _WEIGHTS, detail, _SAME_WEIGHTS)
+
+
+def _not_placed(fork: Divergence) -> Iterator[Mismatch]:
+    """Of a divided model, a weight without a counterpart may only lie in a way that was not tried."""
+    start = fork.start
+    for side, alone, flat in zip(fork.sides, start.alone, start.flat, strict=True):
+        held, label = side.run.seen(Kind.START), side.run.label
+        for name in (*(name for name in start.relations if name not in start.tensors), *alone):
+            seen, relation = held[name][0], start.relations.get(name)
+            # A table that only one run keeps is a part of its program.
+            if seen.buffer and (name in alone or not touches(side.cone, side, held[name])):
+                continue
+            detail, remedy = f"{name} of run {label} was not found in the other run", _CUT_FROM_ONE
+            if relation is Relation.DIFFERENT:
+                detail = f"the pieces of {name} do not hold the other run's values"
+            elif relation is Relation.NEAR:
+                detail, remedy = f"{name} may be rounded in one run", _ONE_FORMAT
+            yield Mismatch(relation, side, seen, _WEIGHTS, detail, remedy)
+        if flat and not start.pooled:
+            detail = f"what the optimizers of run {label} hold was not found in the other run"
+            yield Mismatch(None, side, held[next(iter(flat))][0], _WEIGHTS, detail, _CUT_FROM_ONE)
 
 
 def _rearranged(fork: Divergence) -> Iterator[Mismatch]:
@@ -183,7 +213,7 @@ def _rearranged(fork: Divergence) -> Iterator[Mismatch]:
                     Relation.DIFFERENT,
                     side,
                     seen[group.b[0]][0],
-                    "the starting weights",
+                    _WEIGHTS,
                     detail,
                     _SAME_WEIGHTS,
                 )
@@ -196,6 +226,8 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
             yield from _within_match(fork, match)
         for match in step.alignment.by_token:
             yield from _beside_equal_tokens(fork, match)
+        for argument in step.alignment.arguments:
+            yield from _in_pieces(fork, argument)
         left = [
             [p for p in parts if touches(side.cone, side, p.data)]
             for side, parts in zip(fork.sides, step.alignment.left, strict=True)
@@ -206,12 +238,21 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
                 if _was_generated(part, fork.a if side.run is fork.b else fork.b):
                     continue
                 detail = f"only run {side.run.label} reads some of the tokens of its call {part.call}"
-                yield Mismatch(None, side, part.data[0], "the model's arguments", detail)
+                yield Mismatch(None, side, part.data[0], _ARGUMENTS, detail)
         if any(left):
             matches = *step.alignment.matches, *step.alignment.by_token
             matched = [[p for m in matches for p in (m.a, m.b)[i]] for i in (0, 1)]
             everything = [[*done, *parts] for done, parts in zip(matched, step.alignment.left, strict=True)]
             yield from _unmatched(fork, left, everything)
+
+
+def _in_pieces(fork: Divergence, argument: alignment.Argument) -> Iterator[Mismatch]:
+    name, pieces, relation, _ = argument
+    used = any(touches(side.cone, side, each.seen) for side, each in zip(fork.sides, pieces, strict=True))
+    if used and relation not in (Relation.SAME, Relation.REARRANGED):
+        how = "do not make up" if relation else "cannot be put together like"
+        detail = f"b's pieces of the argument {name} {how} a's"
+        yield Mismatch(relation, fork.sides[1], pieces[1].seen[0], _ARGUMENTS, detail)
 
 
 def _was_generated(part: Part, other: Run) -> bool:
@@ -231,7 +272,7 @@ def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch
             if relation is not Relation.SAME:
                 known = relation if gaps.comparable(ours[0].value, theirs[0].value) else None
                 how = "is rounded in one run" if relation in (Relation.ROUNDED, Relation.NEAR) else "differs"
-                yield Mismatch(known, side, theirs[0], "the model's arguments", f"the argument {name} {how}")
+                yield Mismatch(known, side, theirs[0], _ARGUMENTS, f"the argument {name} {how}")
     for side, parts in zip(fork.sides, (match.a, match.b), strict=True):
         for seen in parts[0].data:
             # The other run may read the same labels outside its model.
@@ -240,7 +281,7 @@ def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch
             shared = any(seen.value.digest == found.value.digest for found in elsewhere if fork.start.ported)
             if seen not in paired and not shared and touches(side.suspects, side, [seen]):
                 detail = f"only run {side.run.label} passes the argument {seen.name}"
-                yield Mismatch(Relation.DIFFERENT, side, seen, "the model's arguments", detail)
+                yield Mismatch(Relation.DIFFERENT, side, seen, _ARGUMENTS, detail)
 
 
 def _beside_equal_tokens(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch]:
@@ -258,7 +299,7 @@ def _beside_equal_tokens(fork: Divergence, match: alignment.Match) -> Iterator[M
             used = touches(side.cone, side, theirs) or touches(fork.sides[0].cone, fork.sides[0], ours)
             if is_other and used:
                 detail = f"the tokens are the same, but the argument {name} differs"
-                yield Mismatch(Relation.DIFFERENT, side, theirs[0], "the model's arguments", detail)
+                yield Mismatch(Relation.DIFFERENT, side, theirs[0], _ARGUMENTS, detail)
 
 
 def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[Part]]) -> Iterator[Mismatch]:
@@ -276,12 +317,12 @@ def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[P
         same_cuts = sorted(v.shape for v in leading[0]) == sorted(v.shape for v in leading[1])
         if same_cuts or (size_a == size_b and bag_a != bag_b and leading[0][0].fits == leading[1][0].fits):
             detail = f"the argument {first.data[0].name} or one beside it holds other values"
-            yield Mismatch(Relation.DIFFERENT, side, first.data[0], "the model's arguments", detail)
+            yield Mismatch(Relation.DIFFERENT, side, first.data[0], _ARGUMENTS, detail)
         elif not same_elements and not _same_storages(fork, groups):
             shapes = [listed(list(dict.fromkeys(v.shape for v in values)), 2) for values in leading]
             detail = f"{first.data[0].name} has shape {shapes[0]} in a and {shapes[1]} in b"
             remedy = "Feed both runs rows of the same length, or slices of one tensor."
-            yield Mismatch(None, side, first.data[0], "the model's arguments", detail, remedy)
+            yield Mismatch(None, side, first.data[0], _ARGUMENTS, detail, remedy)
         return
     counts = len(keys[0]), len(keys[1])
     (in_b, repeats_a), (in_a, repeats_b) = alignment.shared_rows(*keys), alignment.shared_rows(*keys[::-1])

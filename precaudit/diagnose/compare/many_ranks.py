@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from precaudit.diagnose.compare.case import Case
 from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.match.division import is_divided
 from precaudit.diagnose.compare.match.lookalikes import Likeness, likeness, without_graph
 from precaudit.diagnose.compare.match.runs import Run, by_rank
 from precaudit.diagnose.compare.outcome import listed
-from precaudit.diagnose.compare.split.detect import is_split
 from precaudit.diagnose.compare.verdict import compare_runs
 from precaudit.diagnose.compare.windows import compare_windows, is_windowed
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, Verdict
@@ -76,7 +76,7 @@ def compare_jobs(a: Sequence[Source], b: Sequence[Source]) -> ComparisonRecord:
     if all(len(set(side.kinds.values())) == len(side.traces) for side in sides):
         return compare_runs(sides[0].whole(), sides[1].whole())
     kinds: list[dict[int, Hashable]] = [dict(side.kinds) for side in sides]
-    if is_split(*_runs(sides, kinds)):  # a walk back from one rank's result crosses the others' graphs
+    if is_divided(*_runs(sides, kinds)):  # a walk back from one rank's result crosses the others' graphs
         return compare_runs(sides[0].whole(), sides[1].whole())
     fork = Case(*_runs(sides, kinds)).fork
     if fork is not None:

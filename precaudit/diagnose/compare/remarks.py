@@ -35,7 +35,7 @@ def across_parts(a: Run, b: Run, step: StepResults) -> Iterator[str]:
 
 def limits(fork: Divergence) -> Iterator[str]:
     """What a verdict of different mathematics does not say."""
-    now, a, b = fork.now, fork.a, fork.b
+    now = fork.now
     if fork.aside:
         yield messages.SET_ASIDE(first=fork.aside.first, gap=fork.largest_gap())
     yield from _unlike_tensors(fork)
@@ -48,7 +48,7 @@ def limits(fork: Divergence) -> Iterator[str]:
         yield messages.ONLY_GRADIENTS
     alignment = fork.alignment
     lined_up = alignment.matches or alignment.by_token
-    if all(alignment.left) and not lined_up and not boundaries.unmatched_diffs(a, b, alignment):
+    if all(alignment.left) and not lined_up and not boundaries.unmatched_diffs(alignment):
         yield messages.NOT_LINED_UP
 
 

@@ -1,7 +1,5 @@
 """A comparison from start to end: gather the evidence, decide, explain, and join that with the figures."""
 
-from dataclasses import replace
-
 from precaudit.diagnose import reproducers
 from precaudit.diagnose.compare import harm, remarks
 from precaudit.diagnose.compare.case import Case
@@ -9,23 +7,16 @@ from precaudit.diagnose.compare.clues import rounded
 from precaudit.diagnose.compare.clues.structure import PLAUSIBLE
 from precaudit.diagnose.compare.decide import Decision, decide
 from precaudit.diagnose.compare.explain import explain
-from precaudit.diagnose.compare.match import boundaries, models
+from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.results import pooled
 from precaudit.diagnose.compare.match.runs import Run
-from precaudit.diagnose.compare.split.case import SplitCase
-from precaudit.diagnose.compare.split.detect import is_split
 from precaudit.numerics.formats import find_format
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord
 
 
 def compare_runs(a: Run, b: Run) -> ComparisonRecord:
-    if is_split(a, b):
-        case: Case = SplitCase(a, b)
-        return _record(case, decide(case.evidence()))
-    b, renamed = models.in_names_of(a, b)
     case = Case(a, b)
-    record = _record(case, decide(case.evidence()))
-    return replace(record, evidence=(*record.evidence, *models.described(renamed)))
+    return _record(case, decide(case.evidence()))
 
 
 def _record(case: Case, decision: Decision) -> ComparisonRecord:

@@ -7,12 +7,8 @@ from typing import Any
 
 from precaudit.diagnose.compare.decide import Evidence, decide
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.match.models import in_names_of
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.match.start import match_start
-from precaudit.diagnose.compare.split.detect import is_split
-from precaudit.diagnose.compare.split.layout import layouts
-from precaudit.diagnose.compare.split.tensors import place
 from precaudit.diagnose.findings import findings
 from precaudit.records.comparison import EQUIVALENT, ComparisonRecord, Verdict
 from precaudit.records.findings import Severity
@@ -80,12 +76,10 @@ def _resumed_from(resumed: Traces, unbroken: Traces) -> Window | None:
 
 def _same_weights(a: Traces, b: Traces) -> bool:
     """A checkpoint may hold them rounded. Buffers are among what it may have failed to restore."""
-    runs = Run("a", a), Run("b", b)
-    if is_split(*runs):
-        return not _start_apart(a, b)
-    relations, seen = match_start(runs[0], in_names_of(*runs)[0]).relations, runs[0].seen(Kind.START)
+    start = match_start(Run("a", a), Run("b", b))
+    relations, seen = start.relations, start.runs[0].seen(Kind.START)
     weights = {relation for name, relation in relations.items() if not seen[name][0].buffer}
-    return bool(weights) and weights <= {Relation.SAME, Relation.ROUNDED}
+    return (bool(weights) or start.pooled is not None) and weights <= {Relation.SAME, Relation.ROUNDED}
 
 
 def _by_step(a: Traces, b: Traces, compare: Callable[[Traces, Traces], ComparisonRecord]) -> ComparisonRecord:
@@ -162,11 +156,7 @@ def _nothing_in_common(a: TraceRecord, b: TraceRecord) -> ComparisonRecord:
 
 
 def _start_apart(a: Traces, b: Traces) -> bool:
-    runs = Run("a", a), Run("b", b)
-    if is_split(*runs):
-        ours, theirs = place(*layouts(*runs)).left
-        return not ours.keys().isdisjoint(theirs)
-    relations = match_start(runs[0], in_names_of(*runs)[0]).relations.values()
+    relations = match_start(Run("a", a), Run("b", b)).relations.values()
     return any(relation not in (Relation.SAME, Relation.REARRANGED) for relation in relations)
 
 

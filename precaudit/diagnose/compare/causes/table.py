@@ -8,7 +8,6 @@ from precaudit.diagnose.compare.causes import cache, kernels, loss_weights, miss
 from precaudit.diagnose.compare.causes.layouts import clipping, gradients, reductions, shards
 from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.outcome import Outcome
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
 
 
 class Model(Flag):
@@ -16,7 +15,6 @@ class Model(Flag):
 
     WHOLE = auto()
     SPLIT = auto()
-    """Its function takes a `SplitDivergence`."""
     ANY = WHOLE | SPLIT
 
 
@@ -56,7 +54,7 @@ _CAUSES: tuple[tuple[Model, Callable[[Any], Outcome | None]], ...] = (
 
 
 def shown(fork: Divergence) -> Outcome:
-    model = Model.SPLIT if isinstance(fork, SplitDivergence) else Model.WHOLE
+    model = Model.SPLIT if fork.divided else Model.WHOLE
     for applies_to, find in _CAUSES:
         if model in applies_to and (outcome := find(fork)):
             return outcome

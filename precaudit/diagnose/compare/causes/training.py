@@ -70,10 +70,11 @@ def stale_weights(fork: Divergence) -> Outcome | None:
 
 def replicas_differ(fork: Divergence) -> Outcome | None:
     for result in fork.now.disagreeing:
-        copies = [gaps.replicas(seen) if seen else [] for seen in (result.a, result.b)]
+        held = [placed.pieces.seen for placed in result.fit] if result.fit else [result.a, result.b]
+        copies = [gaps.replicas(seen) if seen else [] for seen in held]
         apart = [[i for i, copy in enumerate(side) if _is_other(copy, side[0])] for side in copies]
         if result.kind in (Kind.GRADIENT, Kind.PARAMETER) and bool(apart[0]) != bool(apart[1]):
-            run, seen = (fork.a, result.a) if apart[0] else (fork.b, result.b)
+            run, seen = (fork.a, held[0]) if apart[0] else (fork.b, held[1])
             if fork.first_diff and not fork.first_diff.backward:
                 return None  # the forward pass differs already
             odd = [gaps.by_replica(seen)[i][0] for i in apart[0] or apart[1]]

@@ -57,8 +57,9 @@ class Losses:
         return messages.OTHER_LOSS(name=NAME, step=self.step.step, a=ours, b=theirs)
 
     def _ways(self) -> Iterator[list[Result]]:
-        for _, way in combining.ways(self.ours, self.theirs, self.step.alignment):
-            yield [self._result(x, y, *pair) for x, y, pair in way]
+        yield from combining.Values(
+            Kind.WATCHED, NAME, self.step, (self.a, self.b), self.ours, self.theirs
+        ).ways()
         # Whatever scales a loss, such as a `GradScaler`, scales the gradient that enters the model alike.
         top = boundaries.top_gradient(self._gradients())
         scales = [run.steps[self.step.step].loss_scale or 1.0 for run in (self.a, self.b)]

@@ -1,27 +1,35 @@
 """Narrowing a disagreement down to the ops between the last values that match and the first that do not."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from precaudit.diagnose.compare.locate import blame, programs
+from precaudit.diagnose.compare.locate import blame, programs, twins
 from precaudit.diagnose.compare.locate.marks import MarkIndex
 from precaudit.diagnose.compare.locate.programs import Change
 from precaudit.diagnose.compare.match import boundaries, gaps
 from precaudit.diagnose.compare.match.alignment import Match
+from precaudit.diagnose.compare.match.boundaries import BoundaryDiff
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.results import Result, StepResults
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.match.start import Start
 from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Node, Role
-from precaudit.records.ops import is_a_launch
+from precaudit.records.ops import Phase, is_a_launch
 from precaudit.records.values import Kind, Observation
 
 _SMALLEST = 1e-6
 """A result counts as at least this much of the largest of its kind."""
+_SAME_FACTOR = 1e-9
+"""Factors fitted to shadows are good to about 1e-13, and ratios of counts lie much further apart."""
+_LARGEST_COUNT = 1e4
+"""One over a larger number is more likely an epsilon than a mean's divisor."""
+
+Pair = tuple[list[Observation], list[Observation]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Side:
     """All that the disagreeing results were computed from, back to values that match."""
     suspects: set[Ref]
     """The same for the first value that does not match."""
+    ends: set[Ref]
+    """The nodes that wrote that value."""
     sliced: bool = False
     """That value is a slice, which Python may have chosen at any time until an op read it."""
 
@@ -62,30 +72,36 @@ class Side:
 class Divergence:
     """The first step in which the shadows disagree."""
 
-    def __init__(
-        self, a: Run, b: Run, start: Start, steps: list[StepResults], step: int, *, masked: bool = True
-    ) -> None:
-        self.a, self.b, self.start, self.all_steps = a, b, start, steps
+    def __init__(self, start: Start, steps: list[StepResults], step: int, *, masked: bool = True) -> None:
+        self.a, self.b = a, b = start.runs
+        self.start, self.all_steps = start, steps
         self.steps, self.now = steps[: step + 1], steps[step]
         self.only_parameters = all(result.kind is Kind.PARAMETER for result in self.now.disagreeing)
         self.step, self.alignment = self.now.step, self.now.alignment
-        self.diffs = boundaries.diffs(a, b, self.alignment, masked=masked)
+        self.divided = start.divided
+        self.gradient_factor = self._gradient_factor()
+        self.scale = self._scale_by_design()
+        """How much larger b's gradients are, until ranks average and scalers unscale them."""
+        self.diffs = boundaries.searched(start, self.alignment, self.scale, masked=masked)
         self.first_call = self._first_call()
         """In decoding, the first calls whose outputs disagree. All that follows is a consequence."""
         if call := self.first_call:
             self.diffs = [diff for diff in self.diffs if not _is_later(diff.match, call)]
-        self.top = boundaries.top_gradient(self.diffs)
-        self.gradient_factor = self._gradient_factor()
-        self.scale = self._scale()
-        self.first_diff: boundaries.BoundaryDiff | None = None
-        self.pooled = [
-            *boundaries.unmatched_diffs(a, b, self.alignment),
-            *boundaries.regrouped_diffs(a, b, self.alignment, start.modules),
-        ]
+        self.top = None if self.divided else boundaries.top_gradient(self.diffs)
+        if self.top and self.gradient_factor is None:
+            self.scale = boundaries.uniform_scale(self.top) or self.scale
+        self.first_diff: BoundaryDiff | None = None
+        """The first boundary that differs on the way to a result."""
         self.aside: blame.Aside | None = None
         """Earlier differences that are too small to account for the gap."""
+        self._healed_nodes: dict[tuple[int, bool], set[Ref]] = {}
         self.sides = self._narrow()
-        if aside := blame.set_aside(a, b, list(self._disagreements()), self.largest_gap()):
+        if self.divided:
+            # A stage's own <in> and <out> have the whole model's names, and others beside them that agree.
+            self.diffs = [
+                d for d in self.diffs if self._close(d) or not self.matched[1].issuperset(b.refs(d.b))
+            ]
+        elif aside := blame.set_aside(a, b, list(self._disagreements()), self.largest_gap()):
             self.aside = aside
             self.sides = self._narrow()
             if any(blame.may_flip(side.run, side.suspects, aside.slack) for side in self.sides):
@@ -126,9 +142,9 @@ class Divergence:
     def _sizes(self) -> dict[Kind, float]:
         return {kind: max((r.gap.size for r in self.now.of_kind(kind)), default=0.0) for kind in Kind}
 
-    def _close(self, diff: boundaries.BoundaryDiff) -> bool:
+    def _close(self, diff: BoundaryDiff) -> bool:
         """A gap just below the tolerance has not healed, and must not hide where it began."""
-        return diff.gap(self.scale) <= max(diff.tolerance / gaps.UNCLEAR, self.slack)
+        return not diff.misfit and diff.gap(self.scale) <= max(diff.tolerance / gaps.UNCLEAR, self.slack)
 
     def pooled_gap(self, kind: Kind | None = None) -> tuple[float, float]:
         """The shadows' relative gap and the larger real error, by default in the first kind to disagree."""
@@ -164,26 +180,30 @@ class Divergence:
         )
         return factor if math.isfinite(factor) and factor and all(fits) else None
 
-    def _scale(self) -> float:
-        """How much larger b's gradients are by design, until ranks average and scalers unscale them."""
-        fitted = boundaries.uniform_scale(self.top) if self.top and self.gradient_factor is None else None
-        scales = [(run.steps[self.step].loss_scale or 1) * run.ranks for run in (self.a, self.b)]
-        return fitted or scales[1] / scales[0]
+    def _scale_by_design(self) -> float:
+        if not self.divided:
+            scales = [(run.steps[self.step].loss_scale or 1) * run.ranks for run in (self.a, self.b)]
+            return scales[1] / scales[0]
+        # Which ranks and micro-batches are averaged is not known, so the gradients have to show it.
+        entry = boundaries.entry_scale(self.alignment) or 1.0
+        if self.gradient_factor is None or math.isclose(entry, 1, rel_tol=_SAME_FACTOR):
+            return entry
+        return entry / self.gradient_factor
 
-    def _agreeing(self) -> Iterator[tuple[list[Observation], list[Observation]]]:
-        ours, theirs = self.a.seen(Kind.START), self.b.seen(Kind.START)
-        yield from (
-            (ours[n], theirs[n]) for n, relation in self.start.relations.items() if relation is Relation.SAME
-        )
+    def _agreeing(self) -> Iterator[Pair]:
+        yield from self.start.same()
         for step in self.steps:
             yield from ((result.a, result.b) for result in step.results if result.gap.agrees)
         yield from (
             (r.a, r.b) for r in self.now.disagreeing if self.aside and self._share(r)[0] <= self.slack
         )
-        yield from ((c.a, c.b) for c in self.diffs if self._close(c))
+        yield from ((c.a, c.b) for c in self.diffs if c.ordered and self._close(c))
 
-    def _matched_inputs(self) -> Iterator[tuple[list[Observation], list[Observation]]]:
+    def _matched_inputs(self) -> Iterator[Pair]:
         for step in self.steps:
+            for argument in step.alignment.arguments:
+                if argument.relation in (Relation.SAME, Relation.REARRANGED):
+                    yield argument.pieces[0].seen, argument.pieces[1].seen
             for match in step.alignment.matches:
                 for _, ours, theirs in match.observations(Kind.INPUT):
                     by_rows = (
@@ -211,32 +231,59 @@ class Divergence:
             matched.append({*run.refs(whole), *run.refs(seen for pair in inputs for seen in pair[i])})
             matched[i].difference_update(run.refs(self._partly_agreeing(i)))
             cones.append(run.ancestors(run.refs(seen for pair in differing for seen in pair[i]), matched[i]))
+            # Equal norms narrow the suspects, but they must not hide an input that differs.
+            alike = (diff for diff in self.diffs if not diff.ordered and self._close(diff))
+            matched[i].update(run.refs(s for diff in alike for s in (diff.a, diff.b)[i] if covers(run, s)))
         self.matched = matched
         # A boundary that differs but feeds no disagreeing result, or whose difference heals, is no origin.
-        unlike = (c for c in (*self.diffs, *self.pooled) if not self._close(c))
-        self.crossed = crossed = [c for c in unlike if self._feeds(c, cones)]
-        if self.alignment.regrouped and crossed:
+        self.crossed = [diff for diff in self.diffs if not self._close(diff) and self._feeds(diff, cones)]
+        if self.alignment.regrouped and self.crossed:
             # A buffer that counts calls differs for the division of the batch alone.
-            differing = [(r.a, r.b) for r in results if r.kind is not Kind.BUFFER]
-        candidates = [*((c.a, c.b) for c in crossed), *differing]
-        first = min(
-            candidates,
-            key=lambda pair: (not pair[1], min(self.b.refs(pair[1]) or self.a.refs(pair[0]), default=(0, 0))),
-        )
-        self.first_diff = next((c for c in crossed if c.a is first[0]), None)
+            results = [result for result in results if result.kind is not Kind.BUFFER]
+        candidates: list[BoundaryDiff | Result] = [*self.crossed, *results]
+        self.first = first = min(candidates, key=self._when)
+        self.first_diff = first if isinstance(first, BoundaryDiff) else None
         sides = []
         for i, run in enumerate(runs):
-            alike = (
-                seen for c in self.pooled if self._close(c) for seen in (c.a, c.b)[i] if covers(run, seen)
-            )
-            stop = matched[i].union(run.refs(alike))
-            sliced = not all(covers(run, seen) for seen in first[i])
-            sides.append(Side(run, cones[i], run.ancestors(run.refs(first[i]), stop), sliced))
+            seen = (first.a, first.b)[i]
+            ends, sliced = set(run.refs(seen)), not all(covers(run, each) for each in seen)
+            sides.append(Side(run, cones[i], run.ancestors(ends, matched[i]), ends, sliced))
         return sides[0], sides[1]
 
-    def _feeds(self, diff: boundaries.BoundaryDiff, cones: list[set[Ref]]) -> bool:
+    def _when(self, value: BoundaryDiff | Result) -> tuple[object, ...]:
+        """Sorts by when a value was computed. One that b lacks comes last."""
+        run, seen = (self.b, value.b) if value.b else (self.a, value.a)
+        if not self.divided:
+            return not value.b, min(run.refs(seen), default=(0, 0))
+        # Keys order the nodes of one rank only, and stages work on several micro-batches at once.
+        if isinstance(value, BoundaryDiff):
+            return 0, self.diffs.index(value)
+        return 1, list(Kind).index(value.kind), not value.b, min(map(run.order, run.refs(seen)), default=())
+
+    def _healed(self, index: int, *, backward: bool) -> set[Ref]:
+        """All that placed boundaries which agree were computed from, in one direction of this step.
+
+        Among those, one that seems to differ is only in a layout that was not tried.
+        """
+        run = (self.a, self.b)[index]
+
+        def is_in_this_pass(ref: Ref) -> bool:
+            site = run.site(ref)
+            return site.step == self.step and (site.phase is Phase.BACKWARD) == backward
+
+        if (index, backward) not in self._healed_nodes:
+            placed = (diff for diff in self.diffs if diff.match.in_pieces and diff.backward == backward)
+            seen = (
+                s for diff in placed if self._close(diff) for s in (diff.a, diff.b)[index] if covers(run, s)
+            )
+            self._healed_nodes[index, backward] = run.ancestors(run.refs(seen), through=is_in_this_pass)
+        return self._healed_nodes[index, backward]
+
+    def _feeds(self, diff: BoundaryDiff, cones: list[set[Ref]]) -> bool:
         runs, refs = (self.a, self.b), (self.a.refs(diff.a), self.b.refs(diff.b))
         inside = [not cone.isdisjoint(found) for cone, found in zip(cones, refs, strict=True)]
+        if diff.match.in_pieces:
+            return inside[1] and not self._healed(1, backward=diff.backward).issuperset(refs[1])
         if inside[0] == inside[1] or diff.match.at:
             return all(inside)
         # One module returns a value that matched earlier, and the other does more to it: an op is missing.
@@ -267,30 +314,59 @@ class Divergence:
     def unconfirmed(self) -> tuple[set[Ref], set[Ref]]:
         """The suspects without those whose shadow, or a later one's, turns up in the other run."""
         found = []
-        for side, other in (self.sides, self.sides[::-1]):
-            index = self._marks[other.run]
-            ops = side.run.ops
-            same = {
-                ref
-                for ref in side.suspects
-                if ref in ops and ops[ref].norm and index.twins(ops[ref], self.slack)
-            }
-            last = {max(ref for ref in side.suspects if ref[1] == rank) for _, rank in side.suspects}
-            found.append(side.run.ancestors(last - same, same | (side.run.ancestors(last) - side.suspects)))
+        for index, side in enumerate(self.sides):
+            same = self._confirmed(index)
+            # The value that differs may have a twin's norm, in another order.
+            open_ = (side.suspects - same) | (side.ends if self.divided and side.ends <= same else set())
+            found.append(side.run.ancestors(side.ends, through=open_.__contains__) & open_)
         return found[0], found[1]
+
+    def _confirmed(self, index: int) -> set[Ref]:
+        side, other = self.sides[index], self.sides[1 - index]
+        if self.divided:  # marks are taken of other pieces, so only their totals can be compared
+            scale = self.scale ** (1 if index else -1)
+            same = twins.confirmed(side.run, side.suspects, other.run, other.suspects, scale)
+            return same | self._healed(index, backward=False) | self._healed(index, backward=True)
+        marks, ops = self._marks[other.run], side.run.ops
+        return {
+            ref for ref in side.suspects if ref in ops and ops[ref].norm and marks.twins(ops[ref], self.slack)
+        }
+
+    def widened(self) -> "Divergence":
+        """The same, with everything behind the results as suspects, in case a boundary has misled."""
+        wide = copy.copy(self)
+        for name in ("unconfirmed", "changes"):
+            vars(wide).pop(name, None)
+        wide.first_diff = None
+        sides = []
+        for index, side in enumerate(self.sides):
+            ends = side.run.refs(seen for result in self._failing for seen in (result.a, result.b)[index])
+            sides.append(Side(side.run, side.cone, side.cone, set(ends)))
+        wide.sides = sides[0], sides[1]
+        return wide
 
     @cached_property
     def changes(self) -> list[Change]:
-        """How the suspects' programs differ, apart from what dividing the batch accounts for."""
+        """How the suspects' programs differ, apart from what dividing the batch or the model accounts for."""
+        if self.divided:  # slices, copies and collectives are what dividing it is made of
+            x, y = (
+                _local_arithmetic(s.run, refs) for s, refs in zip(self.sides, self.unconfirmed, strict=True)
+            )
+            found = programs.changes(self.a, x, self.b, y, counted=False)
+            return [change for change in found if not self._only_in_sizes(change)]
+        found = self._changes_among(*self.unconfirmed) or self.changes_of_all_suspects
+        return self._launches_first([change for change in found if not self._too_small(change)] or found)
+
+    @cached_property
+    def changes_of_all_suspects(self) -> list[Change]:
+        return self._changes_among(self.sides[0].suspects, self.sides[1].suspects)
+
+    def _changes_among(self, ours: set[Ref], theirs: set[Ref]) -> list[Change]:
         counted = self.alignment.counts[0] == self.alignment.counts[1] and self.a.ranks == self.b.ranks
-        for ours, theirs in (self.unconfirmed, (side.suspects for side in self.sides)):
-            if not counted:
-                ours, theirs = programs.without_means(self.a, ours), programs.without_means(self.b, theirs)
-            found = programs.changes(self.a, ours, self.b, theirs, counted=counted)
-            found = [change for change in found if not (self.expected(change) or self._elsewhere(change))]
-            if found:
-                return self._launches_first([c for c in found if not self._too_small(c)] or found)
-        return []
+        if not counted:
+            ours, theirs = programs.without_means(self.a, ours), programs.without_means(self.b, theirs)
+        found = programs.changes(self.a, ours, self.b, theirs, counted=counted)
+        return [change for change in found if not (self.expected(change) or self._elsewhere(change))]
 
     def _launches_first(self, changes: list[Change]) -> list[Change]:
         """A Triton kernel stands for many ops. Beside one, two sums on other lines are paired by chance."""
@@ -327,6 +403,8 @@ class Divergence:
     @cached_property
     def rewritten(self) -> bool:
         """Whether the suspects are written so differently that most of their changes must be harmless."""
+        if self.divided:
+            return False
         files = [{side.run.site(ref).file for ref in side.steps} for side in self.sides]
         ours, theirs = (sum(bool((change.a, change.b)[i]) for change in self.changes) for i in (0, 1))
         two_models = self.start.ported or (bool(self.start.relations) and files[0].isdisjoint(files[1]))
@@ -343,7 +421,16 @@ class Divergence:
 
     def can_tie(self, run: Run, ref: Ref) -> bool:
         """Whether another choice among this op's ties would excuse a gap."""
-        return True
+        # Sorting tokens by their expert's number ties them by design, and each rank sorts other tokens.
+        return not self.divided or any("float" in run.node(earlier).dtype for earlier in run.inputs(ref))
+
+    def _only_in_sizes(self, change: Change) -> bool:
+        """Sizes, counts and axes change with the layout, and one op may serve two purposes."""
+        if not change.arguments or not change.a or not change.b:
+            return False
+        if self.a.site(change.a).phase is not self.b.site(change.b).phase:
+            return True
+        return all(_may_be_sizes(x, y) for _, x, y in change.arguments)
 
     def expected(self, change: Change) -> bool:
         """Whether the change is the division by the number of parts, or the adding up of their gradients."""
@@ -366,6 +453,26 @@ class Divergence:
                 if not (averaging or gathering or node.role is Role.MOVE):
                     return False
         return True
+
+
+def is_arithmetic(run: Run, ref: Ref) -> bool:
+    node = run.node(ref)
+    return node.role is Role.COMPUTE and "float" in node.dtype and bool(node.inputs)
+
+
+def _local_arithmetic(run: Run, refs: set[Ref]) -> list[Ref]:
+    return [ref for ref in refs if is_arithmetic(run, ref) and not run.site(ref).op.startswith("c10d.")]
+
+
+def _may_be_sizes(x: object, y: object) -> bool:
+    """Whether two arguments may be counts, one over counts, or axes."""
+    if isinstance(x, bool) or isinstance(y, bool):
+        return False
+    if isinstance(x, str) and isinstance(y, str) and not x.startswith("["):
+        return False
+    if not isinstance(x, float) or not isinstance(y, float):
+        return True
+    return all(abs(n) > 1 / _LARGEST_COUNT and (n.is_integer() or (1 / n).is_integer()) for n in (x, y))
 
 
 def _is_later(match: Match, other: Match) -> bool:

@@ -12,7 +12,6 @@ from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.locate.marks import MarkIndex, is_conclusive
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.records.ops import Site
 
 
@@ -22,7 +21,7 @@ def with_suspects(fork: Divergence, origin: Origin) -> Origin:
     if not any(stretches):  # the value that differs is a slice or a view of one that does not
         stretches = [side.steps for side in fork.sides]
     # Marks of split runs are taken of other pieces, so they cannot show which op is the first to differ.
-    if not isinstance(fork, SplitDivergence) and _same_ops(fork, stretches):
+    if not fork.divided and _same_ops(fork, stretches):
         stretches = [_starting_a_difference(fork, index, stretches[index]) for index in (0, 1)]
 
     ours = _by_place(fork.a, stretches[0])
@@ -61,7 +60,7 @@ def _by_place(run: Run, refs: list[Ref]) -> dict[tuple[object, ...], Site]:
 
 def _stretch(fork: Divergence, index: int) -> list[Ref]:
     """One run's ops since the last values that are known to agree, in the order of execution."""
-    uncleared = fork.unconfirmed[index] if isinstance(fork, SplitDivergence) else _uncleared(fork, index)
+    uncleared = fork.unconfirmed[index] if fork.divided else _uncleared(fork, index)
     run = fork.sides[index].run
     return [ref for ref in sorted(uncleared - bystanders(fork)[index]) if programs.is_step(run.node(ref))]
 

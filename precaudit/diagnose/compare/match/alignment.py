@@ -1,17 +1,19 @@
 """Matching the model calls of one step in two runs, however the batch was split, shuffled or repeated."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from precaudit.diagnose.compare.match import gaps, names
+from precaudit.diagnose.compare.match.fits import Fit
 from precaudit.diagnose.compare.match.gaps import Relation
+from precaudit.diagnose.compare.match.pieces import Pieces, paired_ranks
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.match.start import paired_ranks
 from precaudit.numerics import digests
 from precaudit.records.values import Kind, Observation, Value
 
@@ -22,6 +24,7 @@ _MATCHING = (Relation.SAME, Relation.ROUNDED, Relation.NEAR)
 class Part:
     """One call of a model on one rank: a whole batch, or a micro-batch."""
 
+    run: Run
     rank: int
     call: int
     module: str = ""
@@ -66,6 +69,8 @@ class Match:
     order_b: np.ndarray | None = None
     at: tuple[Places, Places] | None = None
     """For calls that share only some tokens: where those are in a, and in b."""
+    in_pieces: bool = False
+    """The calls of a divided model. Each may have any piece of a value, or none."""
 
     @property
     def by_rows(self) -> bool:
@@ -75,22 +80,45 @@ class Match:
     def shuffled(self) -> bool:
         return self.by_rows and not np.array_equal(self.order_a, self.order_b)  # type: ignore[arg-type]
 
+    def first(self, kind: Kind, index: int) -> dict[str, list[Observation]]:
+        """By name, what the first call of run a (0) or b (1) has. Of pieces, the first call that has it."""
+        parts = (self.a, self.b)[index]
+        found: dict[str, list[Observation]] = {}
+        for part in parts if self.in_pieces else parts[:1]:
+            found |= {name: seen for name, seen in part.seen[kind].items() if name not in found}
+        return found
+
     def names(self, kind: Kind) -> list[tuple[str, str]]:
-        ours, theirs = self.a[0].seen[kind], self.b[0].seen[kind]
+        ours, theirs = self.first(kind, 0), self.first(kind, 1)
         if kind in (Kind.INPUT, Kind.OUTPUT):
             return names.paired(ours, theirs)
         return [(name, name) for name in ours if name in theirs]
 
     def observations(self, kind: Kind) -> Iterator[tuple[str, list[Observation], list[Observation]]]:
-        """The values that every call of both runs has under one name, with one entry for each call."""
+        """The values that both runs have under one name, with one entry for each call."""
         for name_a, name_b in self.names(kind):
-            ours, theirs = (
-                [part.seen[kind].get(n, []) for part in parts]
-                for n, parts in ((name_a, self.a), (name_b, self.b))
-            )
-            if len({len(found) for found in (*ours, *theirs)}) == 1:  # a module may be called several times
-                for i in range(len(ours[0])):
-                    yield name_a, [found[i] for found in ours], [found[i] for found in theirs]
+            ours = [part.seen[kind].get(name_a, []) for part in self.a]
+            theirs = [part.seen[kind].get(name_b, []) for part in self.b]
+            if not self.in_pieces and len({len(found) for found in (*ours, *theirs)}) > 1:
+                continue
+            # A module may be called several times in one call of the model.
+            for turn in range(min(max(map(len, ours)), max(map(len, theirs)))):
+                x, y = ([found[turn] for found in side if turn < len(found)] for side in (ours, theirs))
+                yield name_a, x, y
+
+    def pieces(self, kind: Kind) -> Iterator[tuple[str, Pieces, Pieces]]:
+        for name, ours, theirs in self.observations(kind):
+            yield name, Pieces.of(self.a[0].run, ours), Pieces.of(self.b[0].run, theirs)
+
+
+class Argument(NamedTuple):
+    """Of calls that were lined up by their pieces."""
+
+    name: str
+    pieces: tuple[Pieces, Pieces]
+    relation: Relation | None
+    """None if the runs' pieces cannot be put together to the same shape."""
+    fit: Fit | None = None
 
 
 @dataclass
@@ -103,8 +131,16 @@ class Alignment:
     """Calls that share only some tokens, as a cached one does with a full pass."""
     partly: tuple[list[Part], list[Part]] = field(default_factory=lambda: ([], []))
     """Those of them that also read tokens in a context that the other run lacks."""
-    placed: Callable[[], Sequence[Any]] = tuple
-    """Where the model is split, no calls match. This then gives the boundaries that were compared."""
+    by_piece: list[Match] = field(default_factory=list)
+    """Where a run divides the model, these take the place of the other matches."""
+    arguments: list[Argument] = field(default_factory=list)
+    crossings: dict[tuple[Kind, float], list] = field(default_factory=dict)
+    """The boundaries of `by_piece` by their kind and scale, which are slow to place."""
+
+    @cached_property
+    def dividing(self) -> tuple[set[int] | None, set[int] | None]:
+        """For each run, the axes along which its calls get different data. None if they get none."""
+        return _dividing(self.parts[0], bool(self.by_piece)), _dividing(self.parts[1], bool(self.by_piece))
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -120,16 +156,30 @@ class Alignment:
         return any(match.by_rows for match in self.matches)
 
 
-def align(a: Run, b: Run, step: int) -> Alignment:
-    ours, theirs = parts_of(a, step), parts_of(b, step)
-    found = Alignment(parts=(ours, theirs))
+def _dividing(parts: list[Part], staged: bool) -> set[int] | None:
+    named = defaultdict(list)
+    for part in parts:
+        for seen in part.data if staged else part.arguments:  # stages hand other values to each other
+            named[seen.name].append(seen)
+    if not named:
+        return None
+    return {axis for seen in named.values() for axis in Pieces.of(parts[0].run, seen).varying}
+
+
+def count_of(parts: list[Part]) -> int:
+    """How often one rank calls one model."""
+    return max(Counter((part.rank, part.module) for part in parts).values(), default=0)
+
+
+def align(found: Alignment) -> None:
+    """Matches the calls of whole models by their rows."""
+    ours, theirs = found.parts
     for module in dict.fromkeys(part.module for part in (*ours, *theirs)):
         found.matches += _match_calls(
             *([part for part in parts if part.module == module] for parts in (ours, theirs))
         )
     used = _used(found.matches)
     found.left = [part for part in ours if part not in used], [part for part in theirs if part not in used]
-    return found
 
 
 def parts_of(run: Run, step: int) -> list[Part]:
@@ -141,7 +191,7 @@ def parts_of(run: Run, step: int) -> list[Part]:
                 if key not in parts:
                     if kind not in (Kind.INPUT, Kind.OUTPUT):
                         continue
-                    parts[key] = Part(*key, seen.site.module)
+                    parts[key] = Part(run, *key, seen.site.module)
                 parts[key].seen[kind][name].append(seen)
                 if kind is Kind.INPUT and run.derived.isdisjoint(run.refs([seen])):
                     parts[key].data.append(seen)

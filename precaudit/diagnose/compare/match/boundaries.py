@@ -1,17 +1,24 @@
-"""Comparing what crossed each module's boundary, forward and backward, to see where two runs part."""
+"""Comparing what crossed each module's boundary, forward and backward, to see where two runs part.
+
+A boundary is lined up as its call was: by rows, by tokens, or by placing its pieces. It locates a difference,
+and never decides the verdict.
+"""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 
-from precaudit.diagnose.compare.match import gaps, padding, positions
+from precaudit.diagnose.compare.match import fits, gaps, padding, positions
 from precaudit.diagnose.compare.match.alignment import Alignment, Match, Part, Places, bag_of
+from precaudit.diagnose.compare.match.fits import Fit, Placed, Whole
 from precaudit.diagnose.compare.match.modules import Modules
+from precaudit.diagnose.compare.match.pieces import Pieces
 from precaudit.diagnose.compare.match.runs import Run
+from precaudit.diagnose.compare.match.start import Start
 from precaudit.records.comparison import BoundaryGap
 from precaudit.records.ops import Phase
 from precaudit.records.values import Array, Kind, Observation
@@ -21,19 +28,31 @@ _FLOOR = 1e-12
 """Wider than a result's: two projections of a row say less about its norm than a whole sketch does."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BoundaryDiff:
     name: str
     match: Match
     a: list[Observation]
     b: list[Observation]
     rows: tuple[Array, Array]
-    """The shadows' rows, lined up."""
+    """The shadows' rows, lined up. Of pieces, their waves or norms."""
     error: float
     same_bits: bool
     """As far as was seen. Single positions keep nothing of the real values."""
     padded: bool = False
     """The shadows disagree, and `rows` leaves out the padded positions."""
+    ordered: bool = True
+    """Otherwise `rows` are norms, which say nothing of where each element lies."""
+    misfit: bool = False
+    """It agrees only in another order, or as a sum that the ranks do not go on to take."""
+    turn: int = 0
+    """A module may be called several times in one call of the model."""
+    options: tuple[Fit, ...] = ()
+    """The placements that give both runs' pieces one shape, the one that was taken first."""
+
+    @property
+    def what(self) -> str:
+        return f"the gradient at {self.name}" if self.backward else self.name
 
     @property
     def backward(self) -> bool:
@@ -63,8 +82,10 @@ def diffs(
     a: Run, b: Run, alignment: Alignment, kinds: tuple[Kind, ...] = _KINDS, *, masked: bool = True
 ) -> list[BoundaryDiff]:
     """In b's order of execution. If `masked`, what differs only at padded positions agrees."""
-    if placed := alignment.placed():
-        return [diff for diff in placed if diff.a[0].kind in kinds]
+    if alignment.by_piece:
+        # Where the results agree, a boundary that does not is most likely in a layout that was not tried.
+        scale = entry_scale(alignment) or 1.0
+        return [diff for diff in _by_piece(alignment, kinds, scale) if diff.agrees(scale)]
     found = []
     for match in alignment.matches:
         whole = [diff for kind in kinds for diff in _whole(a, b, match, kind)]
@@ -73,6 +94,17 @@ def diffs(
     for match in alignment.by_token if Kind.BOUNDARY in kinds else ():
         found += _by_token(a, b, match)
     return sorted(found, key=lambda diff: (diff.backward, diff.b[0].node or 0))
+
+
+def searched(start: Start, alignment: Alignment, scale: float, *, masked: bool) -> list[BoundaryDiff]:
+    """For runs that differ: also the boundaries that can only locate a difference, and never rule one out.
+
+    `scale` is how much larger b's gradients are by design, which placing their pieces needs.
+    """
+    if alignment.by_piece:
+        return _with_misplaced(_by_piece(alignment, _KINDS, scale), start, scale)
+    found = diffs(*start.runs, alignment, masked=masked)
+    return [*found, *unmatched_diffs(alignment), *_regrouped(alignment, start.modules)]
 
 
 def _whole(a: Run, b: Run, match: Match, kind: Kind) -> Iterator[BoundaryDiff]:
@@ -108,39 +140,26 @@ def first_apart(a: Run, b: Run, alignment: Alignment) -> BoundaryDiff | None:
     return next((diff for diff in forward if diff.gap() > gaps.UNCLEAR * diff.tolerance), None)
 
 
-def unmatched_diffs(a: Run, b: Run, alignment: Alignment) -> list[BoundaryDiff]:
-    """For calls that cut the same elements along an axis that is not known, by the norm over all of them.
-
-    These may locate a difference, but never rule one out.
-    """
+def unmatched_diffs(alignment: Alignment) -> list[BoundaryDiff]:
+    """For calls that cut the same elements in a way that their rows do not show."""
     ours, theirs = alignment.left
     if not ours or not theirs or bag_of(ours) != bag_of(theirs):
         return []
-    found = []
-    for name in theirs[0].seen[Kind.BOUNDARY]:
-        x, y = (
-            [s for part in parts for s in part.seen[Kind.BOUNDARY].get(name, ())] for parts in (ours, theirs)
-        )
-        p, q = _lengths(x, y)
-        if p is not None and q is not None:
-            found.append(BoundaryDiff(name, Match(ours, theirs), x, y, (p, q), _error(a, x, b, y), False))
-    return found
+    return _crossings(Match(ours, theirs, in_pieces=True), alignment, Kind.BOUNDARY, 1.0)
 
 
-def regrouped_diffs(a: Run, b: Run, alignment: Alignment, modules: Modules) -> list[BoundaryDiff]:
-    """The outputs of modules whose weights are fused or permuted, by their norms. These only locate, too."""
-    found = []
+def _regrouped(alignment: Alignment, modules: Modules) -> Iterator[BoundaryDiff]:
+    """The outputs of modules whose weights are fused or permuted, by their norms."""
     for match in alignment.matches:
-        outputs = _outputs(match.a), _outputs(match.b)
+        a, b, outputs = match.a[0].run, match.b[0].run, (_outputs(match.a), _outputs(match.b))
         for owners in modules.regrouped:
             x, y = (
                 [seen for module in side for seen in by[module]]
                 for side, by in zip(owners, outputs, strict=True)
             )
-            p, q = _lengths(x, y)
-            if x and p is not None and q is not None:
-                found.append(BoundaryDiff(y[0].name, match, x, y, (p, q), _error(a, x, b, y), False))
-    return found
+            if x and sum(seen.value.numel for seen in x) == sum(seen.value.numel for seen in y):
+                p, q = (np.array([math.hypot(*(s.value.length or 0 for s in side))]) for side in (x, y))
+                yield BoundaryDiff(y[0].name, match, x, y, (p, q), _error(a, x, b, y), False, ordered=False)
 
 
 def _outputs(parts: list[Part]) -> dict[str, list[Observation]]:
@@ -154,12 +173,6 @@ def _outputs(parts: list[Part]) -> dict[str, list[Observation]]:
 
 def _error(a: Run, ours: list[Observation], b: Run, theirs: list[Observation]) -> float:
     return max([*map(a.error, a.refs(ours)), *map(b.error, b.refs(theirs))], default=0.0)
-
-
-def _lengths(*sides: list[Observation]) -> list[Array | None]:
-    if len({sum(seen.value.numel for seen in side) for side in sides}) > 1:
-        return [None, None]
-    return [np.array([[math.hypot(*(seen.value.length or 0 for seen in side))]]) for side in sides]
 
 
 def _line_up(match: Match, ours: list[Observation], theirs: list[Observation]) -> bool:
@@ -190,3 +203,123 @@ def uniform_scale(diff: BoundaryDiff) -> float | None:
     """The one factor between the two runs' gradients here, if there is one."""
     scale = gaps.factor(*diff.rows)
     return scale if math.isfinite(scale) and scale and diff.agrees(scale) else None
+
+
+def entry_scale(alignment: Alignment) -> float | None:
+    """The same for a divided model, whose gradients cannot be placed until that factor is known."""
+    shared = []
+    for match in alignment.by_piece:
+        for name, ours, theirs in match.pieces(Kind.BOUNDARY_GRADIENT):
+            if ours.refs:
+                depth = min(map(ours.run.order, ours.refs))[0]
+                shared.append((depth, _Boundary(name, match, alignment, ours, theirs)))
+    # Several boundaries get that gradient, and a stage's own is none of the whole model's.
+    first = min((depth for depth, _ in shared), default=0)
+    for boundary in (boundary for depth, boundary in shared if depth == first):
+        for fit in fits.fits(*boundary.sides, fits.by_size):
+            x, y = fit.pairs[0]
+            factor = y.length / x.length if x.length else math.nan
+            found = boundary.diff(factor) if fit.clean and 0 < factor < math.inf else None
+            if found and found.agrees(factor):
+                return factor
+    return None
+
+
+def _by_piece(alignment: Alignment, kinds: tuple[Kind, ...], scale: float) -> list[BoundaryDiff]:
+    """Forward before backward, and each after all that it was computed from."""
+    found = []
+    for kind in kinds:
+        key = kind, scale if kind is Kind.BOUNDARY_GRADIENT else 1.0
+        if key not in alignment.crossings:
+            alignment.crossings[key] = []
+            for match in alignment.by_piece:
+                alignment.crossings[key] += _crossings(match, alignment, *key)
+        found += alignment.crossings[key]
+    return found
+
+
+def _crossings(match: Match, alignment: Alignment, kind: Kind, scale: float) -> list[BoundaryDiff]:
+    found, turns = [], Counter[str]()
+    for name, ours, theirs in match.pieces(kind):
+        if diff := _Boundary(name, match, alignment, ours, theirs).diff(scale):
+            found.append(
+                (min(map(theirs.run.order, theirs.refs), default=()), replace(diff, turn=turns[name]))
+            )
+        turns[name] += 1
+    return [diff for _, diff in sorted(found, key=lambda item: item[0])]
+
+
+def _with_misplaced(found: list[BoundaryDiff], start: Start, scale: float) -> list[BoundaryDiff]:
+    """A module that gets its values in order, and has its weights in order, should return them so."""
+    in_order = {
+        (diff.name, diff.match, diff.turn, diff.backward)
+        for diff in found
+        if diff.ordered and not diff.misfit and diff.agrees(scale)
+    }
+    shuffled = [name for name, tensor in start.tensors.items() if not tensor.ordered]
+    marked = []
+    for diff in found:
+        if not diff.ordered and diff.options and diff.agrees(scale):
+            inside = diff.name.removesuffix(diff.name.rpartition(".")[2])
+            given = inside + ("<out>" if diff.backward else "<in>"), diff.match, diff.turn, diff.backward
+            if given in in_order and not any(name.startswith(inside) for name in shuffled):
+                diff = replace(diff, misfit=True)
+        marked.append(diff)
+    return marked
+
+
+class _Boundary:
+    """The pieces that the ranks and calls of both runs have of one value."""
+
+    def __init__(self, name: str, match: Match, alignment: Alignment, ours: Pieces, theirs: Pieces) -> None:
+        self.name, self.match, self.alignment, self.sides = name, match, alignment, (ours, theirs)
+        self.error = _error(ours.run, ours.seen, theirs.run, theirs.seen)
+
+    def diff(self, scale: float) -> BoundaryDiff | None:
+        """Under the first placement that agrees, or by norms that do, or else under the nearest."""
+        by_shape = fits.fits(*self.sides, fits.by_shape)
+        options = tuple(fit for fit in by_shape if not (fit.a.adds_copies or fit.b.adds_copies))
+        for fit in options:
+            if found := _agreeing(fit, self._by_waves(fit), scale):
+                unsummed = not (self._is_summed_later(fit.a, 0) and self._is_summed_later(fit.b, 1))
+                return replace(found, misfit=unsummed, same_bits=not fit.summed, options=(fit, *options))
+        by_size = [fit for fit in fits.fits(*self.sides, fits.by_size) if fit.clean]
+        for fit in by_size:
+            if found := _agreeing(fit, self._by_norms(fit), scale):
+                return replace(found, options=options)
+        measured = [(fit, list(self._by_waves(fit))) for fit in options if not fit.summed]
+        measured = measured or [(fit, list(self._by_norms(fit))) for fit in by_size]
+        worst = [(fit, max(copies, key=lambda diff: diff.gap(scale))) for fit, copies in measured if copies]
+        if not worst:
+            return None
+        fit, found = min(worst, key=lambda item: (not item[0].clean, item[1].gap(scale)))
+        return replace(found, options=(fit, *options))
+
+    def _is_summed_later(self, placed: Placed, index: int) -> bool:
+        """What ranks with other data have in common gets a part of its gradient on each."""
+        if placed.awaits_sum:
+            return True
+        backward = placed.pieces.seen[0].kind is Kind.BOUNDARY_GRADIENT
+        return backward and (self.alignment.dividing[index] or set()).issuperset(placed.summed)
+
+    def _by_waves(self, fit: Fit) -> Iterator[BoundaryDiff]:
+        for x, y in fit.pairs:
+            if x.waves and y.waves:
+                yield self._between(x, y, (x.waves.true, y.waves.true), ordered=True)
+
+    def _by_norms(self, fit: Fit) -> Iterator[BoundaryDiff]:
+        for x, y in fit.pairs:
+            if x.pieces[0].value.mass is not None and y.pieces[0].value.mass is not None:
+                yield self._between(x, y, (x.norms, y.norms), ordered=False)
+
+    def _between(self, x: Whole, y: Whole, rows: tuple[Array, Array], *, ordered: bool) -> BoundaryDiff:
+        return BoundaryDiff(self.name, self.match, x.seen, y.seen, rows, self.error, True, ordered=ordered)
+
+
+def _agreeing(fit: Fit, copies: Iterator[BoundaryDiff], scale: float) -> BoundaryDiff | None:
+    """One that stands for every replica, if all agree."""
+    last = None
+    for last in copies:
+        if not last.agrees(scale):
+            return None
+    return last and replace(last, a=fit.a.pieces.seen, b=fit.b.pieces.seen)

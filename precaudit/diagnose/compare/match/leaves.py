@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match.pieces import Pieces
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.numerics.formats import FP32
 from precaudit.records.values import WHOLE, Kind, Observation, Value
@@ -101,27 +102,27 @@ def has_copy(tensor: list[Observation], others: Named) -> bool:
     value = tensor[0].value
     for other in others.values():
         if gaps.comparable(value, other[0].value):
-            same_bag = _content(tensor) == _content(other) is not None
+            same_bag = value.bag == other[0].value.bag is not None and not value.sharded
             if same_bag or value.digest == other[0].value.digest or _is_recomputed(value, other[0].value):
                 return True
     return False
 
 
-def _content(observations: list[Observation]) -> Content | None:
+def _content(pieces: Pieces) -> Content | None:
     """None for a file that is too old to have the hash, and for ranks whose copies differ."""
-    first = observations[0].value
-    bags = {sum(seen.value.bag or 0 for seen in copy) % 2**64 for copy in gaps.by_replica(observations)}
-    return None if first.bag is None or len(bags) > 1 else (first.numel, bags.pop())
+    bags = {piece.value.bag for piece in pieces.all}
+    bag = bags.pop()
+    return None if bag is None or bags else (pieces.all[0].value.numel, bag % 2**64)
 
 
-def groups(ours: Named, theirs: Named) -> list[Group]:
+def groups(ours: dict[str, Pieces], theirs: dict[str, Pieces]) -> list[Group]:
     """Among tensors without a match."""
     left = [_contents(ours), _contents(theirs)]
     found = [Group(pieces, (whole,)) for pieces, whole in _fused(left[0], left[1])]
     found += [Group((whole,), pieces) for pieces, whole in _fused(left[1], left[0])]
     # What remains can only be matched all at once, such as biases that are all zero.
     x, y = (
-        tuple(name for name in side if not named[name][0].buffer)
+        tuple(name for name in side if not named[name].seen[0].buffer)
         for side, named in zip(left, (ours, theirs), strict=True)
     )
     if x and y and _joined(left[0], x) == _joined(left[1], y):
@@ -129,8 +130,8 @@ def groups(ours: Named, theirs: Named) -> list[Group]:
     return found
 
 
-def _contents(named: Named) -> dict[str, Content]:
-    return {name: found for name, seen in named.items() if (found := _content(seen))}
+def _contents(named: dict[str, Pieces]) -> dict[str, Content]:
+    return {name: found for name, pieces in named.items() if (found := _content(pieces))}
 
 
 def _fused(pieces: dict[str, Content], wholes: dict[str, Content]) -> list[tuple[tuple[str, ...], str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 
+from precaudit.diagnose.compare.match.aliases import Names
 from precaudit.diagnose.compare.match.mesh import Mesh
 from precaudit.errors import UsageError
 from precaudit.records.graph import HostRead, Node, Role
@@ -51,6 +52,8 @@ class Run:
         self.joints = self._joints()
         self.joint_of = {ref: joint for joint in self.joints for ref in joint.writes}
         self.mesh = Mesh.shown_by(self.ranks, (joint.ranks for joint in self.joints if not joint.message))
+        self.names = {rank: Names() for rank in self.traces}
+        """What each rank's tensors and modules are called in the other run."""
         self._awaiting: dict[int, set[Ref]] = {}
 
     def _joints(self) -> list[Joint]:
@@ -67,23 +70,37 @@ class Run:
     def ranks(self) -> int:
         return len(self.traces)
 
+    @property
+    def is_joined(self) -> bool:
+        """An older trace has the results of collectives, but not which ranks' values they came from."""
+        return bool(self.joints) or not any(node.site.op.startswith("c10d.") for _, node in self.nodes())
+
     def seen(self, kind: Kind, step: int = 0) -> dict[str, list[Observation]]:
         """By name, in the order of ranks and then of time. What a run is given counts as step 0."""
         return dict(self._seen.get((kind, step), {}))
 
     def state(self, kind: Kind, name: str, step: int) -> list[Observation]:
-        """A parameter or buffer after a step. It is observed only when it has been written."""
+        """A parameter or buffer on each rank after a step. It is observed only when it has been written."""
+        start = {seen.site.rank: seen for seen in self._seen.get((Kind.START, 0), {}).get(name, ())}
+        latest: dict[int, Observation] = {}
         for earlier in range(step, -1, -1):
-            if found := self._seen.get((kind, earlier), {}).get(name):
-                return found
-        return self._seen.get((Kind.START, 0), {}).get(name, [])
+            latest = {
+                seen.site.rank: seen for seen in self._seen.get((kind, earlier), {}).get(name, ())
+            } | latest
+            if latest and latest.keys() >= start.keys():
+                break
+        return list((start | latest).values())
 
-    def rename(self, names: dict[str, str], kinds: Collection[Kind]) -> None:
-        """Know observations by the other run's names."""
-        for (kind, _), named in self._seen.items():
+    def rename(self, new_name: Callable[[str, int], str], kinds: Collection[Kind]) -> None:
+        """Know observations by the other run's names, which may depend on the rank."""
+        for (kind, step), named in self._seen.items():
             if kind in kinds:
-                moved = {names[name]: named.pop(name) for name in names if name in named}
-                named.update(moved)
+                renamed = self._seen[kind, step] = defaultdict(list)
+                for name, observations in named.items():
+                    for seen in observations:
+                        renamed[new_name(name, seen.site.rank)].append(seen)
+                for observations in renamed.values():
+                    observations.sort(key=lambda seen: seen.site.rank)
 
     def summarised(self, step: int) -> bool:
         return any(trace.steps[step].summarised for trace in self.traces.values())

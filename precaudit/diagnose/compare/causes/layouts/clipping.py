@@ -5,16 +5,16 @@ from collections import defaultdict
 
 from precaudit.diagnose.compare.causes.layouts.gradients import factor_between, failing
 from precaudit.diagnose.compare.causes.layouts.view import REDUCTIONS, View
+from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Outcome, other_math
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.records.ops import Phase
 
 
-def clipped_by_parts(fork: SplitDivergence) -> Outcome | None:
+def clipped_by_parts(fork: Divergence) -> Outcome | None:
     """The gradients agree until they are scaled by a norm, and the runs' norms are not the same."""
     factor = fork.gradient_factor
-    if not failing(fork) or (fork.first and (not fork.first.backward or factor is None)):
+    if not failing(fork) or (fork.first_diff and (not fork.first_diff.backward or factor is None)):
         return None
     view, other = View.both(fork)
     norms = _norms(view)

@@ -6,14 +6,14 @@ from itertools import chain
 
 from precaudit.diagnose.compare.causes.layouts.view import View
 from precaudit.diagnose.compare.causes.training import as_written
+from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
 from precaudit.diagnose.compare.locate.suspects import with_suspects
-from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match import fits, gaps, stages
+from precaudit.diagnose.compare.match.alignment import count_of
+from precaudit.diagnose.compare.match.fits import Fit, Whole
+from precaudit.diagnose.compare.match.results import Result
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
-from precaudit.diagnose.compare.split import fits
-from precaudit.diagnose.compare.split.divergence import SplitDivergence, is_arithmetic
-from precaudit.diagnose.compare.split.fits import Fit, Whole
-from precaudit.diagnose.compare.split.state import PlacedResult
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
 
@@ -24,11 +24,11 @@ _PARTS = (
 _RANKS = "Average over the ranks that read other rows, and sum over those that hold other parts of the model."
 
 
-def failing(fork: SplitDivergence, kind: Kind = Kind.GRADIENT) -> list[PlacedResult]:
-    return [r for r in fork.now.disagreeing if r.kind is kind and isinstance(r, PlacedResult)]
+def failing(fork: Divergence, kind: Kind = Kind.GRADIENT) -> list[Result]:
+    return [r for r in fork.now.disagreeing if r.kind is kind]
 
 
-def factor_between(x: Whole, y: Whole, result: PlacedResult) -> float | None:
+def factor_between(x: Whole, y: Whole, result: Result) -> float | None:
     """The one factor that turns a's replica into b's, if there is one."""
     found = (fits.in_any_order if result.vectors[0].real is None else fits.in_order)(x, y)
     if found is None:
@@ -39,7 +39,7 @@ def factor_between(x: Whole, y: Whole, result: PlacedResult) -> float | None:
     return factor if math.isfinite(factor) and factor and fitting else None
 
 
-def _maker(view: View, result: PlacedResult) -> Origin | None:
+def _maker(view: View, result: Result) -> Origin | None:
     """The op of a gradient's own module that computed it, or else the one that wrote it last."""
     run, seen = view.run, (result.a, result.b)[view.index]
 
@@ -53,16 +53,16 @@ def _maker(view: View, result: PlacedResult) -> Origin | None:
     return view.origin([*sorted(own, reverse=True), *run.refs(seen)])
 
 
-def replicas_differ(fork: SplitDivergence) -> Outcome | None:
+def replicas_differ(fork: Divergence) -> Outcome | None:
     """The copies of a replicated parameter have different gradients, or end up different."""
-    for result in () if fork.first else failing(fork) or failing(fork, Kind.PARAMETER):
+    for result in () if fork.first_diff else failing(fork) or failing(fork, Kind.PARAMETER):
         for view in View.both(fork):
             if result.fit and result.fit[view.index].stray and not result.fit[1 - view.index].stray:
                 return _apart(view, result, result.fit)
     return None
 
 
-def _apart(view: View, result: PlacedResult, fit: Fit) -> Outcome:
+def _apart(view: View, result: Result, fit: Fit) -> Outcome:
     pieces = fit[view.index].pieces
     ranks = {seen.site.rank for seen in pieces.seen}
     said = f"ranks {listed(sorted(ranks))} hold copies of {result.name}, with different {result.kind}s"
@@ -82,13 +82,17 @@ def _apart(view: View, result: PlacedResult, fit: Fit) -> Outcome:
     return other_math("replicas_differ", reason, origin, said, remedy)
 
 
-def cut_off(fork: SplitDivergence) -> Outcome | None:
+def cut_off(fork: Divergence) -> Outcome | None:
     """A stage hands its output on and never runs backward, so its parameters have no gradients."""
-    results = [] if fork.first and not fork.first.backward else failing(fork)
+    results = [] if fork.first_diff and not fork.first_diff.backward else failing(fork)
     for view in View.both(fork) if results else ():
         run = view.run
         lacking = [result.name for result in results if not (result.a, result.b)[view.index]]
-        idle = [part for part in view.calls.training() if not run.traces[part.rank].steps[fork.step].backward]
+        idle = [
+            part
+            for part in stages.training(run, view.parts)
+            if not run.traces[part.rank].steps[fork.step].backward
+        ]
         outputs = run.refs(seen for part in idle for seen in chain(*part.seen[Kind.OUTPUT].values()))
         if lacking and outputs:
             last = view.last(outputs)
@@ -102,15 +106,15 @@ def cut_off(fork: SplitDivergence) -> Outcome | None:
     return None
 
 
-def discarded(fork: SplitDivergence) -> Outcome | None:
+def discarded(fork: Divergence) -> Outcome | None:
     """Some of a rank's micro-batches ran backward, but no gradient was computed from them."""
-    results = [] if fork.first else failing(fork)
+    results = [] if fork.first_diff else failing(fork)
     for view in View.both(fork) if results else ():
         run, index = view.run, view.index
         held = (r.fit[index].pieces.seen if r.fit else (r.a, r.b)[index] for r in results)
         used = view.run.ancestors(run.refs(chain.from_iterable(held)))
         lost, kept = [], Counter[int]()
-        for part in view.calls.parts:
+        for part in view.parts:
             refs = run.refs(chain(*part.seen[Kind.BOUNDARY_GRADIENT].values()))
             if refs and used.isdisjoint(refs):
                 lost.append(refs)
@@ -130,10 +134,10 @@ def discarded(fork: SplitDivergence) -> Outcome | None:
     return None
 
 
-def scaled(fork: SplitDivergence) -> Outcome | None:
+def scaled(fork: Divergence) -> Outcome | None:
     """All gradients, or those of some parameters alone, are off by one factor."""
     results, view, factor = failing(fork), View.both(fork)[0], fork.gradient_factor
-    if not results or (fork.first and (not fork.first.backward or factor is None)):
+    if not results or (fork.first_diff and (not fork.first_diff.backward or factor is None)):
         return None
     if factor is not None:
         which, origin = "every gradient", _scaling(view) or _maker(view, results[0])
@@ -153,7 +157,7 @@ def scaled(fork: SplitDivergence) -> Outcome | None:
 def _scaling(view: View) -> Origin | None:
     """The suspect outside the model that multiplies or divides by a number, or else the loss or a sum."""
     run, steps = view.run, view.arithmetic
-    if view.fork.first:
+    if view.fork.first_diff:
         steps = [ref for ref in steps if run.site(ref).phase is Phase.BACKWARD] or steps
     scalings = [ref for ref in steps if view.name(ref) in ("mul", "div") and not run.site(ref).module]
     by_number = [ref for ref in scalings if "other" in dict(run.node(ref).arguments)]
@@ -168,7 +172,7 @@ def _counted(view: View, factor: float) -> tuple[str, str]:
         return any(math.isclose(max(factor, 1 / factor), max(r, 1 / r), rel_tol=1e-9) for r in ratios - {1})
 
     found = {}
-    if fits_one({max(1, view.calls.count) / max(1, view.other.calls.count)}):
+    if fits_one({max(1, count_of(view.parts)) / max(1, count_of(view.other.parts))}):
         found["the ratio of the numbers of micro-batches"] = _PARTS
     if fits_one({*view.group_sizes, *view.other.group_sizes}):
         found["the size of a group of ranks"] = _RANKS

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 
 from precaudit.diagnose.compare.causes.layouts.view import View
 from precaudit.diagnose.compare.locate import programs
+from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
 from precaudit.diagnose.compare.locate.origin import origin_of
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, listed
-from precaudit.diagnose.compare.split.divergence import SplitDivergence, is_arithmetic
 
 
-def unmatched(fork: SplitDivergence) -> tuple[Origin | None, str]:
+def unmatched(fork: Divergence) -> tuple[Origin | None, str]:
     view, other = View.both(fork)
     origin = view.likeliest(_candidates(view)) or other.likeliest(_candidates(other))
-    until = fork.first.what if fork.first else f"the {fork.first_result.kind} {fork.first_result.name}"
-    said = f"from here to {until}, no result was found in the other run"
+    said = f"from here to {fork.first.what}, no result was found in the other run"
     if fork.changes:
         said += f"; {origin_of(fork)[1]}"
     return origin, said
@@ -39,12 +38,12 @@ def _candidates(view: View) -> list[Ref]:
     return steps
 
 
-def remarks(fork: SplitDivergence, origin: Origin | None) -> Iterator[str]:
+def remarks(fork: Divergence, origin: Origin | None) -> Iterator[str]:
     side = fork.sides[origin is not None and origin.run == "b"]
     if origin and side.run.ranks > 1:
         ranks = {ref[1] for ref, node in side.run.nodes() if node.site.place == origin.site.place}
         others = sorted(ranks - {origin.site.rank})
         also = f", and rank{'s' * (len(others) > 1)} {listed(others)} ran that op too" if others else " alone"
         yield f"The origin is on rank {origin.site.rank}{also}."
-    if fused := [name for name, tensor in fork.tensors.placed.items() if not tensor.ordered]:
+    if fused := [name for name, tensor in fork.start.tensors.items() if not tensor.ordered]:
         yield f"The order of the elements of {listed(fused, 3)} cannot be checked. A wrong one shows later."

@@ -8,12 +8,12 @@ import numpy as np
 
 from precaudit.diagnose.compare.causes.layouts.view import View
 from precaudit.diagnose.compare.locate import programs
+from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match.boundaries import BoundaryDiff
+from precaudit.diagnose.compare.match.fits import Placed
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
-from precaudit.diagnose.compare.split.crossings import Crossing
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
-from precaudit.diagnose.compare.split.fits import Placed
 from precaudit.numerics import waves
 from precaudit.records.values import Array, Kind
 
@@ -30,7 +30,7 @@ class _Bias:
 class _Formula:
     """One run's value at the first boundary is `factor * (y - bias) + times * bias`, with y the other's."""
 
-    crossing: Crossing
+    crossing: BoundaryDiff
     placed: Placed
     terms: int
     bias: _Bias
@@ -41,17 +41,17 @@ class _Formula:
 _NO_BIAS = _Bias("", np.zeros(2 * waves.COUNT), set())
 
 
-def wrong_reduction(fork: SplitDivergence) -> Outcome | None:
+def wrong_reduction(fork: Divergence) -> Outcome | None:
     views = View.both(fork)
     for view in views:
-        for formula in _formulas(view, fork.first) if fork.first else ():
+        for formula in _formulas(view, fork.first_diff) if fork.first_diff else ():
             for cause in (_missing, _bias, _scaled):
                 if outcome := cause(view, formula):
                     return outcome
     return _copies_summed(views[0]) or _copies_summed(views[1])
 
 
-def _formulas(view: View, crossing: Crossing) -> Iterator[_Formula]:
+def _formulas(view: View, crossing: BoundaryDiff) -> Iterator[_Formula]:
     """Those that fit, for each number of ranks that a sum here has or should have."""
     scale = view.fork.scale ** (1 if view.index else -1) if crossing.backward else 1.0
     sizes = {len(view.run.joint_of[ref].ranks) for ref in view.sums}
@@ -71,10 +71,10 @@ def _formulas(view: View, crossing: Crossing) -> Iterator[_Formula]:
 
 def _biases(view: View, shape: tuple[int, ...]) -> Iterator[_Bias]:
     """The vectors that the suspects read, and that can be added to a value of this shape."""
-    run, layout = view.run, view.calls.layout
+    run = view.run
     read = {earlier for ref in view.suspects for earlier in run.inputs(ref)}
-    for name in layout.state(Kind.START):
-        copies = list(layout.latest(Kind.PARAMETER, name, view.fork.step - 1).values())
+    for name in run.seen(Kind.START):
+        copies = run.state(Kind.PARAMETER, name, view.fork.step - 1)
         value, refs = copies[0].value, set(run.refs(copies))
         if shape and value.shape == shape[-1:] and value.shadow_waves is not None and refs & read:
             spread = waves.as_complex(value.shadow_waves) * waves.spread(shape, 1)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 from precaudit.diagnose.compare.causes.layouts.view import REDUCTIONS, View
+from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.match.results import Result
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Outcome, other_math
-from precaudit.diagnose.compare.split.crossings import Standing
-from precaudit.diagnose.compare.split.divergence import SplitDivergence
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
@@ -15,9 +15,9 @@ from precaudit.records.values import Kind
 _ALONG_A_DIM = ("_softmax", "_log_softmax", "native_layer_norm", "_fused_rms_norm")
 
 
-def statistics(fork: SplitDivergence) -> Outcome | None:
+def statistics(fork: Divergence) -> Outcome | None:
     """The runs part at a norm or a softmax that covers fewer elements, and that no collective completes."""
-    if fork.first is None and fork.first_result.kind not in (Kind.OUTPUT, Kind.WATCHED):
+    if isinstance(fork.first, Result) and fork.first.kind not in (Kind.OUTPUT, Kind.WATCHED):
         return None
     for view in View.both(fork):
         label, other = view.run.label, view.other
@@ -50,8 +50,8 @@ def _extents(view: View, refs: Iterable[Ref]) -> Iterator[tuple[Ref, str, int]]:
             yield ref, name, math.prod(view.run.node(given[0]).shape) // math.prod(node.shape)
 
 
-def misplaced(fork: SplitDivergence) -> Outcome | None:
-    if fork.first is None or fork.first.standing is not Standing.UNORDERED:
+def misplaced(fork: Divergence) -> Outcome | None:
+    if fork.first_diff is None or fork.first_diff.ordered or not fork.first_diff.misfit:
         return None
     view = View.both(fork)[0]
     nodes = {ref: view.run.node(ref) for ref in view.suspects}
@@ -60,6 +60,6 @@ def misplaced(fork: SplitDivergence) -> Outcome | None:
         "misplaced_elements",
         "a module returns the right numbers in another order",
         view.likeliest([view.last(moves or view.suspects)] if view.suspects else []),
-        f"{fork.first.what} has the same norms in both runs, but not the same element in each place",
+        f"{fork.first_diff.what} has the same norms in both runs, but not the same element in each place",
         "Check the order in which shards are gathered or scattered, and that each permutation is undone.",
     )

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from precaudit.diagnose.compare.locate import programs
+from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
 from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin
-from precaudit.diagnose.compare.split.divergence import SplitDivergence, is_arithmetic
 from precaudit.records.ops import Phase
 
 REDUCTIONS = (
@@ -25,13 +25,13 @@ REDUCTIONS = (
 
 
 class View:
-    def __init__(self, fork: SplitDivergence, index: int) -> None:
+    def __init__(self, fork: Divergence, index: int) -> None:
         self.fork, self.index = fork, index
-        side, self.calls = fork.sides[index], fork.here.calls[index]
+        side, self.parts = fork.sides[index], fork.alignment.parts[index]
         self.run, self.suspects, self.cone = side.run, side.suspects, side.cone
 
     @classmethod
-    def both(cls, fork: SplitDivergence) -> tuple["View", "View"]:
+    def both(cls, fork: Divergence) -> tuple["View", "View"]:
         """The run with more ranks comes first, or else b."""
         index = int(fork.b.ranks >= fork.a.ranks)
         return cls(fork, index), cls(fork, 1 - index)

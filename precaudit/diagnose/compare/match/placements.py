@@ -72,6 +72,11 @@ def placements(pieces: tuple[tuple[Position, Shape], ...]) -> list[Placement]:
     return sorted(found, key=lambda placement: (len(placement.axes(SUM)), -len(placement.copies)))
 
 
+def copied(positions: list[Position], shape: Shape) -> Placement:
+    ways = {axis: COPY for axis, along in enumerate(zip(*positions, strict=True)) if len(set(along)) > 1}
+    return Placement(ways, shape, [[Member(index, (0,) * len(shape))] for index in range(len(positions))])
+
+
 def _joined(blocks: dict[Position, _Block], axes: list[int], ways: dict[int, int]) -> Iterator[Placement]:
     """Joins along the first of the `axes` in each possible way, and goes on with the others."""
     if not axes:

@@ -1,33 +1,33 @@
 """Whether the models of two layouts were given the same data."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
-from precaudit.diagnose.compare.match.alignment import row_classes, shared_rows
+from precaudit.diagnose.compare.match import fits
+from precaudit.diagnose.compare.match.alignment import Argument, Match, row_classes, shared_rows
+from precaudit.diagnose.compare.match.fits import Whole
 from precaudit.diagnose.compare.match.gaps import Relation
-from precaudit.diagnose.compare.split import fits
-from precaudit.diagnose.compare.split.fits import Fit, Whole
-from precaudit.diagnose.compare.split.layout import Calls
-from precaudit.diagnose.compare.split.outputs import paired
-from precaudit.diagnose.compare.split.pieces import Pieces
+from precaudit.diagnose.compare.match.pieces import Pieces
+from precaudit.diagnose.compare.outcome import listed
 from precaudit.records.values import Kind
 
 
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    pieces: tuple[Pieces, Pieces]
-    relation: Relation | None
-    """None if the runs' pieces cannot be put together to the same shape."""
-    fit: Fit | None = None
+def compared(match: Match) -> list[Argument]:
+    return [_argument(*found) for found in match.pieces(Kind.INPUT)]
 
 
-def arguments(a: Calls, b: Calls) -> list[Argument]:
-    pairs, (ours, theirs) = paired(a.pieces(Kind.INPUT), b.pieces(Kind.INPUT))
-    if not pairs and ours and theirs:
-        pairs = [(next(iter(ours)).name, next(iter(ours.values())), next(iter(theirs.values())))]
-    return [_argument(*pair) for pair in pairs]
+def described(arguments: list[Argument]) -> Iterator[str]:
+    """How the runs cut the first one, in words."""
+    if not arguments or arguments[0].fit is None:
+        return
+    name, _, relation, fit = arguments[0]
+    for label, placed in zip("ab", fit or (), strict=True):
+        dims = placed.placement.dims
+        if dims and relation is Relation.SAME:
+            yield f"Run {label} reads {name} in pieces along dim {listed(dims)}."
+        elif dims:
+            yield f"Run {label} reads the elements of {name} in an order that is not known."
 
 
 def _argument(name: str, ours: Pieces, theirs: Pieces) -> Argument:

@@ -1,7 +1,7 @@
 """What the ranks and calls of one run hold of one tensor."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match.placements import Placement, Position, placements
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.split.placements import Placement, Position, placements
 from precaudit.records.values import Observation, Value
 
 _ALIKE = 1e-9
@@ -24,6 +24,8 @@ class Piece:
     seen: list[Observation]
     """One, or one for each shard of a DTensor. None for a gradient that is missing, and so zero."""
     value: Value
+    name: str = ""
+    """Of the parameter or buffer that it belongs to."""
 
 
 class Pieces:
@@ -31,13 +33,15 @@ class Pieces:
         self.run, self.all = run, pieces
 
     @classmethod
-    def of(cls, run: Run, observations: Iterable[tuple[int, Observation]]) -> "Pieces":
-        """Each observation comes with the number of its call. A DTensor's shards become one piece."""
+    def of(cls, run: Run, observations: Iterable[Observation], name: str = "") -> "Pieces":
+        """Each rank's observations are numbered in their order. A DTensor's shards become one piece."""
         found = defaultdict(list)
-        for call, seen in observations:
+        calls: Counter[int] = Counter()
+        for seen in observations:
             rank = seen.value.mesh if seen.value.sharded else seen.site.rank
-            found[(*run.mesh.coordinates(rank), call)].append(seen)
-        return cls(run, [Piece(at, found[at], _whole(found[at])) for at in sorted(found)])
+            found[(*run.mesh.coordinates(rank), calls[seen.site.rank])].append(seen)
+            calls[seen.site.rank] += 1
+        return cls(run, [Piece(at, found[at], _whole(found[at]), name) for at in sorted(found)])
 
     @property
     def seen(self) -> list[Observation]:
@@ -72,6 +76,14 @@ class Pieces:
     def extent(self, axis: int) -> int:
         return len({piece.position[axis] for piece in self.all})
 
+    def one_copy(self) -> list[Piece]:
+        """The pieces at the start of each axis along which they are equal."""
+        copied = set(range(self.calls)) - self.varying
+        if is_constant(self.all[0].value):
+            copied = set()  # shards of a constant are equal too
+        first = self.all[0].position
+        return [piece for piece in self.all if all(piece.position[axis] == first[axis] for axis in copied)]
+
     def by_content(self) -> "Pieces":
         """Positions that put equal pieces on one axis, for copies that follow no axis of the mesh."""
         equal = defaultdict(list)
@@ -83,6 +95,13 @@ class Pieces:
             for copy, piece in enumerate(same)
         }
         return Pieces(self.run, [replace(piece, position=positions[piece]) for piece in self.all])
+
+
+def paired_ranks(ours: list, theirs: list) -> list[tuple]:
+    """Copy with copy if the runs have equally many; otherwise every copy with the other run's first."""
+    if len(ours) == len(theirs):
+        return list(zip(ours, theirs, strict=True))
+    return [(x, theirs[0]) for x in ours] + [(ours[0], y) for y in theirs[1:]]
 
 
 def zero_like(value: Value) -> Value:

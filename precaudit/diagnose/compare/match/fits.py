@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
 
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.gaps import Gap, Vector
-from precaudit.diagnose.compare.match.start import paired_ranks
-from precaudit.diagnose.compare.split.pieces import Piece, Pieces
-from precaudit.diagnose.compare.split.placements import COPY, SUM, Placement
+from precaudit.diagnose.compare.match.pieces import Piece, Pieces, paired_ranks
+from precaudit.diagnose.compare.match.placements import COPY, SUM, Member, Placement, copied
+from precaudit.diagnose.compare.match.runs import Run
 from precaudit.numerics import waves
 from precaudit.records.values import Array, Observation
 
@@ -28,7 +29,15 @@ class Whole:
     pieces: list[Piece]
     turns: np.ndarray | None = None
     """What moves each piece to its place. None if all are as large as the whole."""
-    weight: float = 1.0
+    weights: tuple[float, ...] = ()
+    """Of a weighted sum, one for each piece."""
+
+    def weighted(self, weights: list[float]) -> "Whole":
+        return replace(self, weights=tuple(weights))
+
+    @property
+    def numel(self) -> int:
+        return sum(piece.value.numel for piece in self.pieces)
 
     @property
     def seen(self) -> list[Observation]:
@@ -36,14 +45,15 @@ class Whole:
 
     @property
     def length(self) -> float:
-        return self.weight * math.hypot(*(piece.value.length or 0.0 for piece in self.pieces))
+        return max(self.weights, default=1) * math.hypot(
+            *(piece.value.length or 0.0 for piece in self.pieces)
+        )
 
     @property
     def norms(self) -> Array:
         """The L2 norm, and the L1 norm scaled to about the same size."""
-        values = [piece.value for piece in self.pieces]
-        mass, numel = sum(value.mass or 0.0 for value in values), sum(value.numel for value in values)
-        return np.array([self.length, self.weight * mass / math.sqrt(numel or 1)])
+        mass = sum(piece.value.mass or 0.0 for piece in self.pieces)
+        return np.array([self.length, mass / math.sqrt(self.numel or 1)])
 
     @property
     def bag(self) -> int:
@@ -53,9 +63,9 @@ class Whole:
     def sketch(self) -> Vector | None:
         """The long sketch, which cannot be moved."""
         values = [piece.value for piece in self.pieces]
-        if self.turns is not None or any(value.shadow is None for value in values):
+        if self.turns is not None:
             return None
-        return gaps.weighted(values, [self.weight] * len(values))
+        return gaps.weighted(values, self.weights or [1] * len(values))
 
     @cached_property
     def waves(self) -> Vector | None:
@@ -64,17 +74,17 @@ class Whole:
         real = self._moved([value.real_waves for value in values])
         if shadow is None:
             return None
-        vector = Vector(real, shadow, values[0].dtype, None, self._nonfinite)
+        vector = Vector(real, shadow, values[0].dtype, None, self.nonfinite)
         return vector.sealed(gaps.Seal.WAVE if any(value.sealed for value in values) else None)
 
     def _moved(self, parts: list[Array | None]) -> Array | None:
         if any(part is None for part in parts):
             return None
         turned = waves.as_complex(np.array(parts)) * (1 if self.turns is None else self.turns)
-        return waves.as_reals(turned.sum(0)) * self.weight
+        return waves.as_reals(np.array(self.weights) @ turned if self.weights else turned.sum(0))
 
     @property
-    def _nonfinite(self) -> tuple[int, int]:
+    def nonfinite(self) -> tuple[int, int]:
         counts = [piece.value.nonfinite for piece in self.pieces]
         return sum(count[0] for count in counts), sum(count[1] for count in counts)
 
@@ -83,7 +93,7 @@ class Measured(NamedTuple):
     gap: Gap
     vectors: tuple[Vector, Vector]
     wholes: tuple[list[Whole], list[Whole]]
-    """The replicas of each run that it stands for."""
+    """The replicas of each run that disagree, or all if they agree."""
 
 
 Measure = Callable[[Whole, Whole], Measured | None]
@@ -160,10 +170,25 @@ def worst(pairs: list[tuple[Whole, Whole]], measure: Measure) -> Measured | None
     if not found or len(found) < len(pairs):
         return None
     least = max(found, key=lambda m: (not m.gap.agrees, not m.gap.identical, m.gap.excess))
-    if not least.gap.agrees:
-        return least
-    ours, theirs = (list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
+    apart = [pair for pair, measured in zip(pairs, found, strict=True) if not measured.gap.agrees]
+    ours, theirs = (list(dict.fromkeys(side)) for side in zip(*(apart or pairs), strict=True))
     return least._replace(wholes=(ours, theirs))
+
+
+def as_copies(ours: Pieces, theirs: Pieces) -> Fit:
+    """Each piece is the whole tensor."""
+    x, y = (
+        Placed(pieces, copied([p.position for p in pieces.all], pieces.all[0].value.shape))
+        for pieces in (ours, theirs)
+    )
+    return Fit(x, y)
+
+
+def together(run: Run, copies: list[list[Piece]]) -> Placed:
+    """Pieces of several tensors as one, in no order. Each list is one replica."""
+    numbers = count()
+    members = [[Member(next(numbers), ()) for _ in copy] for copy in copies]
+    return Placed(Pieces(run, list(chain(*copies))), Placement({}, (Whole(copies[0]).numel,), members))
 
 
 def fits(ours: Pieces, theirs: Pieces, key: Callable[[Placement], object]) -> Iterator[Fit]:
@@ -188,6 +213,8 @@ def in_order(x: Whole, y: Whole) -> Measured | None:
     """Element by element."""
     if x.sketch and y.sketch:
         gap = gaps.between(x.sketch, y.sketch)
+        if not (x.seen and y.seen) and gap.real == 0:  # no gradient, and one of zeros
+            gap = replace(gap, identical=True)
         return Measured(gap, (x.sketch, y.sketch), ([x], [y]))
     if not x.waves or not y.waves:
         return None
@@ -203,7 +230,7 @@ def in_any_order(x: Whole, y: Whole) -> Measured | None:
     """By the norm, the sum and the product with the weights, or else by two norms."""
     values = [piece.value for whole in (x, y) for piece in whole.pieces]
     if all(len(value.moments) == 4 for value in values):
-        numel = max(sum(piece.value.numel for piece in whole.pieces) for whole in (x, y))
+        numel = max(x.numel, y.numel)
         totals = [np.sum([piece.value.moments for piece in whole.pieces], 0) for whole in (x, y)]
         typical = math.sqrt(max(total[3] for total in totals) / max(numel, 1)) or 1.0
         p, q = (np.array([math.sqrt(total[1]), total[0], total[2] / typical]) for total in totals)
@@ -221,7 +248,10 @@ def in_any_order(x: Whole, y: Whole) -> Measured | None:
     gap = Gap(None, float(abs((p - q) * scale).max()), errors, size, False, wide)
     if gap.agrees and dtypes[0] == dtypes[1] and x.bag == y.bag and values[0].bag is not None:
         gap = replace(gap, real=0.0, identical=True)
-    vectors = Vector(None, p * scale, dtypes[0]), Vector(None, q * scale, dtypes[1])
+    vectors = (
+        Vector(None, p * scale, dtypes[0], None, x.nonfinite),
+        Vector(None, q * scale, dtypes[1], None, y.nonfinite),
+    )
     return Measured(gap, vectors, ([x], [y]))
 
 

@@ -9,7 +9,7 @@ from precaudit.records.ops import GRADIENTS_UNSEEN, Phase
 from precaudit.records.values import Kind, Observation
 
 
-def is_split(a: Run, b: Run) -> bool:
+def is_divided(a: Run, b: Run) -> bool:
     if a.own_only or b.own_only:
         return False
     signs = (

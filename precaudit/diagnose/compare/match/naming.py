@@ -6,15 +6,15 @@ A stage of a pipeline, or a rank's list of experts, often numbers its layers fro
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import combinations
 
 from precaudit.diagnose import stages
 from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match.aliases import Names, path_of
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.records.values import Kind, Observation
 
-Path = tuple[str, ...]
+_NAMED = Kind.START, Kind.GRADIENT, Kind.PARAMETER, Kind.BUFFER, Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT
 
 
 def is_loose(seen: Observation) -> bool:
@@ -22,47 +22,15 @@ def is_loose(seen: Observation) -> bool:
     return not seen.site.module and re.fullmatch(r"param\d+", seen.name) is not None
 
 
-@dataclass
-class Names:
-    """Those of one rank."""
-
-    tensors: dict[str, str] = field(default_factory=dict)
-    modules: dict[Path, Path] = field(default_factory=dict)
-
-    def learn(self, old: str, new: str) -> None:
-        """Two modules hold one tensor. Those around them correspond too, as far as their names do."""
-        ours, theirs = _path(old), _path(new)
-        self.modules.setdefault(ours, theirs)
-        while ours != theirs and ours and theirs and ours[-1] == theirs[-1]:
-            ours, theirs = ours[:-1], theirs[:-1]
-            self.modules.setdefault(ours, theirs)
-
-    def of(self, name: str) -> str:
-        """Of a tensor, or of a module's `<in>` or `<out>`."""
-        if name in self.tensors:
-            return self.tensors[name]
-        path = _path(name)
-        for length in range(len(path) - 1, -1, -1) if self.tensors else ():
-            if (known := self._module(path[:length])) is not None:
-                return ".".join((*known, *path[length:]))
-        return name
-
-    def _module(self, path: Path) -> Path | None:
-        if path in self.modules or not path or not path[-1].isdigit():
-            return self.modules.get(path)
-        # A layer without telling weights is as far from its nearest sibling in both runs.
-        siblings = [
-            (int(path[-1]) - int(old[-1]), new)
-            for old, new in self.modules.items()
-            if old and new and old[:-1] == path[:-1] and old[-1].isdigit() and new[-1].isdigit()
-        ]
-        if not siblings:
-            return None
-        distance, new = min(siblings, key=lambda sibling: abs(sibling[0]))
-        return (*new[:-1], str(int(new[-1]) + distance))
+def rename(a: Run, b: Run) -> None:
+    """The run with fewer ranks gives the names."""
+    run, reference = (a, b) if a.ranks > b.ranks else (b, a)
+    run.names = _names(run, reference)
+    loose = {name for name, seen in run.seen(Kind.START).items() if is_loose(seen[0])}
+    run.rename(lambda name, rank: name if name in loose else run.names[rank].of(name), _NAMED)
 
 
-def names(run: Run, reference: Run) -> dict[int, Names]:
+def _names(run: Run, reference: Run) -> dict[int, Names]:
     """For each rank of a run, how the `reference` calls what it has."""
     theirs = reference.seen(Kind.START)
     known: dict[object, set[str]] = defaultdict(set)
@@ -161,8 +129,4 @@ def _in_order_of_use(run: Run, observations: list[Observation]) -> dict[object, 
 
 def _rename(names: Names, seen: Observation, other: Observation) -> None:
     names.tensors[seen.name] = other.name
-    names.modules[_path(seen.site.module)] = _path(other.site.module)
-
-
-def _path(name: str) -> Path:
-    return tuple(filter(None, name.split(".")))
+    names.modules[path_of(seen.site.module)] = path_of(other.site.module)
