@@ -67,7 +67,8 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
             named = replace(origin, op=_NOT_OPS.get(origin.op, origin.op))
             if len(comparison.suspects) > 1:
                 yield title, f"somewhere in these lines: {_lines(comparison.suspects)}"
-                title = "Look first at"
+                # Nothing inside another runtime is seen, so no suspect is likelier than the others.
+                title = "First seen at" if comparison.basis is Basis.MAGNITUDE else "Look first at"
             yield title, f"{text.place(named)} (run {comparison.origin_run})"
             # If the rounding is harmful, the first finding stands above, with its own source.
             if not (comparison.harmful and origin in [found.site for _, found in findings(comparison)[:1]]):

@@ -129,3 +129,25 @@ def test_errors_that_cannot_add_up_to_the_gap_name_no_closer_run():
     diff = compared(X.log, lambda: X.bfloat16().log())
     apart = replace(diff, values=tuple(replace(value, real_gap=1.0) for value in diff.values))
     assert "closer" in said(diff) and "closer" not in said(apart)
+
+
+def test_another_runtime_has_no_suspect_to_look_at_first():
+    model = torch.nn.Sequential(Apply(lambda x: x.log().exp()))
+    report = said(precaudit.check_outputs(model, X, {"0": X.numpy() * 2}))
+    assert "somewhere in these lines" in report and "First seen at aten.exp" in report
+
+
+def test_a_port_that_returns_another_tensor_first_is_not_said_to_differ_inside():
+    class Returning(torch.nn.Module):
+        def __init__(self, layer, outputs):
+            super().__init__()
+            self.layer, self.outputs = layer, outputs
+
+        def forward(self, x):
+            return self.outputs(self.layer(x))
+
+    layer = torch.nn.Linear(16, 16)
+    original = Returning(layer, lambda hidden: {"last": hidden.softmax(1)})
+    port = Returning(layer, lambda hidden: [hidden, hidden.log_softmax(1).exp()])
+    diff = precaudit.check_models(original, port, torch.randn(4, 16))
+    assert (diff.verdict, diff.warnings) == ("reduction_order", ())

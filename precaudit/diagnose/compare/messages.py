@@ -592,7 +592,7 @@ PADDING = Message(
 )
 NOTHING_NARROWER = "No op of either run used TF32 or any other format narrower than fp32."
 BEYOND_A_BOUND = Text("An op in {module} is beyond its error bound: see the runs' findings.")
-WITHIN_BOUNDS = Text("In {module}, all {count} op results that have an error bound are within it.")
+WITHIN_BOUNDS = Text("In {module}, every op that has an error bound is within it.")
 OTHER_OPS = Text("{merged:?b merges the batch statistics of its parts: }a runs {a} where b runs {b}")
 WHOLE_ULPS = Text(
     "Differences are whole numbers of ULPs, which is why the same few recur: in the {result.kind} "

@@ -176,7 +176,7 @@ class Rounding:
         if not module or not bounds:
             return []
         text = messages.BEYOND_A_BOUND if max(bounds) > 1 else messages.WITHIN_BOUNDS
-        return [text(module=module, count=len(bounds))]
+        return [text(module=module)]
 
     def _whole_ulps(self) -> Iterator[str]:
         """Why the same few differences keep turning up, shown on a result that was kept whole."""

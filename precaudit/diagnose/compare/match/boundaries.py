@@ -137,7 +137,14 @@ def _by_token(a: Run, b: Run, match: Match) -> list[BoundaryDiff]:
 def first_apart(a: Run, b: Run, alignment: Alignment) -> BoundaryDiff | None:
     """The first value of the forward pass whose shadows clearly differ."""
     forward = diffs(a, b, alignment, (Kind.BOUNDARY,))
-    return next((diff for diff in forward if diff.gap() > gaps.UNCLEAR * diff.tolerance), None)
+    apart = (diff for diff in forward if diff.gap() > gaps.UNCLEAR * diff.tolerance)
+    return next((diff for diff in apart if not _are_unlike_outputs(diff)), None)
+
+
+def _are_unlike_outputs(diff: BoundaryDiff) -> bool:
+    """A model's own boundary is the first tensor that it returns, which a port need not have put first."""
+    ours, theirs = (list(parts[0].seen[Kind.OUTPUT]) for parts in (diff.match.a, diff.match.b))
+    return diff.name == "<out>" and ours != theirs
 
 
 def unmatched_diffs(alignment: Alignment) -> list[BoundaryDiff]:
