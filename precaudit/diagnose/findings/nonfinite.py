@@ -21,6 +21,7 @@ from precaudit.numerics.formats import FP32, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase
+from precaudit.records.values import Kind
 
 _UNDEFINED = {
     "div": "a division by zero",
@@ -196,7 +197,14 @@ def _from_meant_values(flow: Flow, cause: int, kind: str, what: str) -> _Account
             f"It gave {what} from {name}, which was made before the trace and has non-finite or masked "
             f"elements: {seen.value.nonfinite[0]:,} of {seen.value.numel:,}."
         )
-        return _Account(kind, problem, "Clean that tensor, or trace the code that makes it.", True)
+        remedy = "Clean that tensor, or trace the code that makes it."
+        # A guard replays no update, so a weight that the optimizer broke shows only in the next step.
+        if flow.trace.incident and seen.kind is Kind.START and (step := flow.trace.windows[0].start):
+            remedy = (
+                "The last update may have broken it. To see that step with its optimizer, trace with "
+                f"start={step - 1} and steps=1, or --start {step - 1} --steps 1."
+            )
+        return _Account(kind, problem, remedy, True)
     problem = (
         f"It gave {what} from the infinities of {where(flow.nodes[cause].site)}, as happens when a whole "
         "row is masked or a masked value is multiplied by zero."

@@ -313,3 +313,21 @@ def test_results_that_are_nan_in_fp64_too_are_not_called_accurate():
     assert "accurate to" not in report and "Relative error" not in report
     masked = traced_call(lambda: x.exp().masked_fill(x < 0, -math.inf))
     assert "The results are accurate to" in repr(masked)
+
+
+def test_a_guard_that_meets_broken_weights_points_to_the_update_that_broke_them():
+    def trained(around):
+        torch.manual_seed(0)
+        model, (x, y) = net().half(), data()
+        optimizer = torch.optim.Adam(model.parameters())
+        with around(model) as watcher:
+            for _ in range(2):
+                optimizer.zero_grad()
+                loss_of(model, (x.half(), y)).backward()
+                optimizer.step()
+        return watcher
+
+    (incident,) = trained(lambda model: precaudit.guard(model, folder=None, quiet=True)).incidents
+    assert "start=0 and steps=1" in incident.findings[0].remedy
+    run = trained(lambda model: precaudit.trace(model, start=0, steps=1, quiet=True))
+    assert (run.findings[0].severity, run.findings[0].site.phase) == ("error", "optimizer")
