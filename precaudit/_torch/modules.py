@@ -1,6 +1,7 @@
 """Modules, their hooks, and what only their callers' frames tell."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,3 +93,12 @@ def modules_being_called() -> Iterator[torch.nn.Module]:
         if frame.f_code is torch.nn.Module._call_impl.__code__:
             yield frame.f_locals["self"]
         frame = frame.f_back
+
+
+def stepping_optimizer() -> torch.optim.Optimizer | None:
+    """The optimizer inside whose `step` this runs, as a closure does. Its pre-hooks are past."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
+            names = frame.f_locals
+            return None if "out" in names else names["self"]  # with a result, it has updated already
+    return None

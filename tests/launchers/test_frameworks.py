@@ -80,6 +80,28 @@ def test_a_bug_under_lightning(traced):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "lost", "verdict", "named"),
+    [
+        ([], [], "identical", None),
+        (["--fp16"], [], "identical", None),
+        ([], ["--lose", "optimizer"], "different_inputs", "optimizer.state_dict()"),
+        ([], ["--lose", "scheduler"], "different_math", "state_dict() of the scheduler"),
+        ([], ["--lose", "random"], "different_randomness", "get_rng_state"),
+        (["--fp16"], ["--lose", "scaler"], "identical", "GradScaler of run b was not restored"),
+        # In the middle of an epoch, Lightning starts the loader again from its first batch.
+        (["--step", "2"], [], "different_inputs", "the place in the data"),
+    ],
+)
+def test_a_resumed_run_under_lightning(options, lost, verdict, named, tmp_path):
+    script = [str(SCRIPTS / "resume_with_lightning.py"), str(tmp_path), *options]
+    start = "2" if "--step" in options else "4"
+    found = diff(tmp_path, ["--start", start, *script], [*script, "--resume", *lost])
+    assert found["verdict"] == verdict
+    advice = " ".join([found["remedy"] or "", *found["warnings"]])
+    assert named in advice if named else not advice
+
+
 def test_accelerate_launch(traced):
     """Without MPI, `--multi_gpu` is how it starts several processes. The script asks for the CPU."""
     launch = "accelerate", "launch", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()

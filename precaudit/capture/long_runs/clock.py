@@ -65,6 +65,8 @@ class Clock:
                 stack.enter_context(optimizer.register_step_post_hook(self._stepped))
 
         stack.enter_context(register_optimizer_step_pre_hook(stepping))
+        if (optimizer := _torch.stepping_optimizer()) is not None:
+            stepping(optimizer)
 
     @property
     def is_ours(self) -> bool:

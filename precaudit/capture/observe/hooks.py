@@ -55,6 +55,7 @@ class Hooks:
     def install(self, stack: ExitStack) -> None:
         stack.callback(self._remove_gradient_hooks)
         self.unseen.install(stack)
+        self._join_step()
 
     def _install_global(self, stack: ExitStack) -> None:
         homes = [getattr(hook, "__module__", None) or "" for hook in _torch.global_module_hooks()]
@@ -239,6 +240,13 @@ class Hooks:
             if "closure" in kwargs
             else ((args[0], watched, *args[2:]), kwargs)
         )
+
+    def _join_step(self) -> None:
+        """Lightning calls the model in the optimizer's closure, so a trace starts in mid-step."""
+        if (optimizer := _torch.stepping_optimizer()) is not None and self.observer.models.roots:
+            self._updating = True
+            with self.observer.observing("optimizer") as site:
+                self.observer.before_update(optimizer, site)
 
     def _receive(self, optimizer: Any) -> None:
         with self.observer.observing("gradient") as site:

@@ -679,6 +679,44 @@ ENDED_WITH = Text("Run {run} ended early with {run.first.error}")
 ONE_RANK = Text("Run {run} is rank {run.first.rank} alone, of {run.first.world_size}.")
 NOT_FINITE = Text("Not finite even in fp64: {names}.")
 
+# ---- Windows of long runs, and resumed runs
+
+RESUMED = Text(
+    "Run {run} starts with the weights that the other run has at step {start:,}, so its first steps were "
+    "compared with that window. The steps here have the other run's numbers."
+)
+RANDOM_STATE = (
+    "Save the generators' states, such as torch.get_rng_state(), in the checkpoint, and restore them."
+)
+SCHEDULER_STATE = "Restore the state_dict() of the scheduler and of the optimizer, which hold these settings."
+PLACE_IN_THE_DATA = (
+    "Restore the place in the data: save the loader's state, as torchdata's StatefulDataLoader can, or skip "
+    "the batches that were read before the checkpoint, in the same shuffled order."
+)
+LOST_SCALER = Text(
+    "The GradScaler of run {run} was not restored: at step {step:,} its scale is {ours:g}, and the other "
+    "run's {theirs:g}. They may skip different steps. Save and load scaler.state_dict()."
+)
+FROM_ONE_CHECKPOINT = Text(
+    "Save one run's model, optimizer and random state at step {start:,}. Start both runs from that "
+    "checkpoint, on the same batches, and trace them from their first step."
+)
+DRIFTED = Text(
+    "The runs had drifted apart before the window: they reach step {start:,} with other weights, and "
+    "rounding in the earlier steps would do that as well as a bug."
+)
+DRIFTED_LATER = Text(
+    "By step {start:,} the runs have drifted apart, so nothing from there on could be compared. "
+    + FROM_ONE_CHECKPOINT
+)
+LONE_WINDOWS = Text("Only run {run} has the {windows}; the other may have ended sooner.")
+LATER_ERROR = Text("But run {run} has an error of the kind {error.kind} later, in step {error.site.step:,}.")
+NO_COMMON_WINDOW = Text("Undetermined: the runs have no traced step in common; {a} and {b}.")
+SAME_START = (
+    "Trace both runs with the same start, at a step that both reach. Against a resumed run, start the window "
+    "at the step of its checkpoint."
+)
+
 # ---- What was not compared
 
 LATER_STEPS = Text("the steps of run {run} from {step} on, which the other run does not have")

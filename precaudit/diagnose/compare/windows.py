@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.decide import Evidence, decide
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Run
@@ -20,14 +21,6 @@ from precaudit.records.windows import alone
 Traces = Sequence[TraceRecord]
 
 DRIFTED = "drifted_before_window"
-_RANDOM_STATE = (
-    "Save the generators' states, such as torch.get_rng_state(), in the checkpoint, and restore them."
-)
-_SETTINGS = "Restore the state_dict() of the scheduler and of the optimizer, which hold these settings."
-_FROM_ONE_CHECKPOINT = (
-    "Save one run's model, optimizer and random state at step {:,}. Start both runs from that checkpoint, on "
-    "the same batches, and trace them from their first step."
-)
 
 
 def is_windowed(trace: TraceRecord) -> bool:
@@ -47,19 +40,30 @@ def compare_windows(
         ours = [alone(trace, Window(start, start + length)) for trace in unbroken]
         theirs = [alone(trace, Window(0, length)) for trace in resumed]
         record = _renumbered(compare(ours, theirs) if label == "b" else compare(theirs, ours), start)
-        paired = (
-            f"Run {label} starts with the weights that the other run has at step {start:,}, so its first "
-            "steps were compared with that window. The steps here have the other run's numbers."
-        )
+        paired = messages.RESUMED(run=label, start=start)
+        if lost := _lost_scaler(label, ours[0], theirs[0], start):
+            record = replace(record, warnings=(lost, *record.warnings))
         skipped = f"the steps outside the {_named([start])}"
         if record.verdict is Verdict.DIFFERENT_RANDOMNESS:
-            record = replace(record, remedy=_RANDOM_STATE)
+            record = replace(record, remedy=messages.RANDOM_STATE)
+        elif record.verdict is Verdict.DIFFERENT_INPUTS and record.remedy == messages.SAME_DATA:
+            record = replace(record, remedy=messages.PLACE_IN_THE_DATA)
         elif (
             record.cause == "different_arguments" and record.origin and record.origin.phase is Phase.OPTIMIZER
         ):
-            record = replace(record, remedy=_SETTINGS)
+            record = replace(record, remedy=messages.SCHEDULER_STATE)
         return replace(record, evidence=(paired, *record.evidence), skipped=(*record.skipped, skipped))
     return _by_step(a, b, compare)
+
+
+def _lost_scaler(label: str, unbroken: TraceRecord, resumed: TraceRecord, start: int) -> str | None:
+    """A scale is a power of two, so the results may well agree until one run overflows."""
+    for step, (ours, theirs) in enumerate(zip(resumed.steps, unbroken.steps, strict=False), start):
+        if ours.loss_scale and theirs.loss_scale and ours.loss_scale != theirs.loss_scale:
+            return messages.LOST_SCALER(run=label, step=step, ours=ours.loss_scale, theirs=theirs.loss_scale)
+        if ours.skipped != theirs.skipped:
+            break  # which parts the scales by itself
+    return None
 
 
 def _resumed_from(resumed: Traces, unbroken: Traces) -> Window | None:
@@ -105,22 +109,16 @@ def _by_step(a: Traces, b: Traces, compare: Callable[[Traces, Traces], Compariso
     compared = [start for start in found if start != last or not explained]
     warnings = record.warnings
     if explained:
-        said = f"By step {last:,} the runs have drifted apart, so nothing from there on could be compared."
-        warnings = (*warnings, f"{said} {_FROM_ONE_CHECKPOINT.format(last)}")
+        warnings = (*warnings, messages.DRIFTED_LATER(start=last))
     skipped = f"the steps outside the {_named(compared)}"
     harmful = record.harmful
     for label, traces, own in (("a", a, ours), ("b", b, theirs)):
         if lone := sorted(own.keys() - set(starts)):
-            warnings = (
-                *warnings,
-                f"Only run {label} has the {_named(lone)}; the other may have ended sooner.",
-            )
+            warnings = (*warnings, messages.LONE_WINDOWS(run=label, windows=_named(lone)))
         errors = (f for trace in traces for f in findings(trace) if f.severity is Severity.ERROR)
         error = next((f for f in errors if f.site.step >= ours[deciding].stop), None)
         if error is not None and record.verdict in EQUIVALENT:
-            said = (
-                f"But run {label} has an error of the kind {error.kind} later, in step {error.site.step:,}."
-            )
+            said = messages.LATER_ERROR(run=label, error=error)
             record, harmful = replace(record, summary=f"{record.summary} {said}"), True
     return replace(record, warnings=warnings, harmful=harmful, skipped=(*record.skipped, skipped))
 
@@ -147,11 +145,8 @@ def _nothing_in_common(a: TraceRecord, b: TraceRecord) -> ComparisonRecord:
     return ComparisonRecord(
         verdict=decision.verdict,
         basis=decision.basis,
-        summary=f"Undetermined: the runs have no traced step in common; {' and '.join(said)}.",
-        remedy=(
-            "Trace both runs with the same start, at a step that both reach. Against a resumed run, start "
-            "the window at the step of its checkpoint."
-        ),
+        summary=messages.NO_COMMON_WINDOW(a=said[0], b=said[1]),
+        remedy=messages.SAME_START,
     )
 
 
@@ -167,16 +162,13 @@ def _drifted(record: ComparisonRecord, start: int) -> ComparisonRecord:
         verdict=decision.verdict,
         basis=decision.basis,
         rerun=None,
-        summary=(
-            f"The runs had drifted apart before the window: they reach step {start:,} with other weights, "
-            "and rounding in the earlier steps would do that as well as a bug."
-        ),
+        summary=messages.DRIFTED(start=start),
         cause=DRIFTED,
         origin=None,
         origin_run=None,
         suspects=(),
         difference=None,
-        remedy=_FROM_ONE_CHECKPOINT.format(start),
+        remedy=messages.FROM_ONE_CHECKPOINT(start=start),
     )
 
 

@@ -224,6 +224,50 @@ def test_a_resumed_run_without_its_random_state_or_its_schedule(dropout, lr, ver
     assert diff.verdict == verdict and remedy in diff.remedy
 
 
+@pytest.mark.parametrize("restored", [True, False])
+def test_a_resumed_run_without_its_grad_scaler(restored):
+    def take(model, scaler):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, data(16))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    model, scalers = net(), [torch.amp.GradScaler("cpu", 16, growth_interval=1) for _ in range(2)]
+    with windows(model, start=1, steps=1) as unbroken:
+        take(model, scalers[0])
+        checkpoint = {name: value.clone() for name, value in model.state_dict().items()}
+        if restored:
+            scalers[1].load_state_dict(scalers[0].state_dict())
+        take(model, scalers[0])
+    model.load_state_dict(checkpoint)
+    with precaudit.trace(model, quiet=True) as resumed:
+        take(model, scalers[1])
+    said = "The GradScaler of run b was not restored: at step 1 its scale is 16, and the other run's 32."
+    assert [said in warning for warning in compare(unbroken, resumed).warnings] == (
+        [] if restored else [True]
+    )
+
+
+def test_a_window_that_opens_inside_an_optimizers_closure_counts_that_step():
+    def traced(with_closure):
+        model = net()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def closure():
+            optimizer.zero_grad()
+            loss_of(model, data(16)).backward()
+
+        with windows(model, start=1, steps=2) as run:
+            for _ in range(4):
+                optimizer.step(closure if with_closure else closure())
+        return run
+
+    diff = compare(traced(False), traced(True))
+    assert diff.verdict == "identical"
+    assert {value.step for value in diff.values if value.kind == "parameter"} == {1, 2}
+
+
 def test_a_run_from_another_checkpoint_is_not_paired():
     diff = compare(*against_resumed(1))
     assert diff.verdict == "undetermined" and "no traced step in common" in diff.summary
