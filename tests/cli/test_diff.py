@@ -1,8 +1,11 @@
 """`precaudit diff`."""
 
 import json
+import os
+import shlex
 import site
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -131,3 +134,32 @@ def test_an_environment_without_precaudit(tmp_path, capfd, monkeypatch):
     for side in (f"{bare} {PLAIN}", str(tool)):
         assert main(["diff", PLAIN, side]) == 2
         assert f"{bare} -m pip install" in capfd.readouterr().err
+
+
+OLD_TRANSFORMERS = """
+import os, sys
+sys.path.remove(os.path.dirname(__file__))
+this = sys.modules.pop("transformers")
+import transformers
+def GemmaConfig(**settings):
+    config = transformers.GemmaConfig(**settings)
+    config.hidden_act = "gelu"
+    return config
+GemmaForCausalLM = transformers.GemmaForCausalLM
+sys.modules["transformers"] = this
+"""
+
+
+def test_the_example_of_an_upgrade(tmp_path, capfd):
+    """The old release is stood in for by this one, with the default activation that 4.38.0 has."""
+    listing = tmp_path / "old" / "transformers-4.38.0.dist-info"
+    listing.mkdir(parents=True)
+    (listing / "METADATA").write_text("Name: transformers\nVersion: 4.38.0\n")
+    (tmp_path / "old" / "transformers.py").write_text(OLD_TRANSFORMERS)
+    example = shlex.quote(str(Path(__file__).parents[2] / "docs" / "examples" / "upgraded_library.py"))
+    path = os.pathsep.join([str(tmp_path / "old"), str(Path(precaudit.__file__).parents[1])])
+    assert main(["diff", "-q", f"PYTHONPATH={shlex.quote(path)} {example}", example]) == 1
+    report = " ".join(capfd.readouterr().out.split())
+    assert "aten.gelu in model.layers.0.mlp.act_fn" in report
+    assert "approximate='none' in a against 'tanh' in b" in report
+    assert "transformers 4.38.0 against" in report
