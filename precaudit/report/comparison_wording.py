@@ -208,7 +208,7 @@ def division(comparison: ComparisonRecord) -> str | None:
         return None
     if comparison.verdict is Verdict.REDUCED_PRECISION and share < 0.5:
         if not share:
-            return None  # it counts only formats narrower than fp32, and so misses fp32 against fp64
+            return None
         part = f"{share:.0%}" if share >= 0.01 else "under 1%"
         return (
             f"The narrower format decides the verdict, but it makes only {part} of the rounding in the ops "

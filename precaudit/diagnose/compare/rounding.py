@@ -15,7 +15,7 @@ from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.results import StepResults, pooled
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin, Outcome
-from precaudit.numerics.formats import FP32, Format, find_format
+from precaudit.numerics.formats import FP32, FP64, Format, find_format
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase, Site
 from precaudit.records.rounded import Standing
@@ -233,12 +233,15 @@ class Rounding:
         for run, cone in zip((self.a, self.b), self.cones, strict=True):
             totals[True] += sum(min(run.node(ref).brought, 1) ** 2 for ref in cone)
         for index in (0, 1):
+            # Against a run that is in fp64 throughout, all that fp32 loses is for its narrower format.
+            theirs = {accuracy.narrowest(op) for op in self.ops[1 - index]}
             for op, same in self._twins(index, self.parted.step):
                 if not same and 0 < op.own.rel < math.inf and not accuracy.is_noise(op):
                     shares = accuracy.shares(op)
+                    narrower = theirs == {FP64} and accuracy.narrowest(op) is not FP64
                     for cause, part in shares.items():
                         weight = min(op.own.rel, 1) ** 2 / (sum(shares.values()) or 1)
-                        totals[cause is accuracy.Cause.PRECISION] += part * weight
+                        totals[narrower or cause is accuracy.Cause.PRECISION] += part * weight
         return totals[True] / sum(totals.values()) if 0 < sum(totals.values()) < math.inf else None
 
     def _amplifiers(self) -> Iterator[tuple[Site, str]]:

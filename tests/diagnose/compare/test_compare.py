@@ -41,6 +41,12 @@ def test_accumulation_over_many_steps(dtype, optimizer):
     assert 0 <= diff.precision_share <= 1 and (diff.precision_share > 0.9) == (dtype is BF16)
 
 
+def test_against_fp64_all_of_the_gap_is_precision():
+    x, weight = torch.randn(32, 512), torch.randn(512, 8)
+    diff = compare(traced_call(lambda: x @ weight), traced_call(lambda: x.double() @ weight.double()))
+    assert diff.verdict == "reduced_precision" and diff.precision_share > 0.99
+
+
 @pytest.mark.parametrize("kernels", [{"foreach": True}, {"fused": True}])
 def test_optimizer_kernels(kernels):
     def run(**options):

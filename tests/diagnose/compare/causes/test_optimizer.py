@@ -86,3 +86,4 @@ def test_a_state_that_a_checkpoint_changed_is_named(state, store, verdict):
     diff = compare(resumed(state, torch.clone), resumed(state, store))
     assert diff.verdict == verdict and "optimizer state" in diff.summary
     assert f"{state} of down.weight" in diff.difference and "reference" not in diff.remedy
+    assert diff.rerun is None
