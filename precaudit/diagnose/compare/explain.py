@@ -6,7 +6,6 @@ from precaudit.diagnose.compare import messages, taint
 from precaudit.diagnose.compare.case import Case
 from precaudit.diagnose.compare.causes import table
 from precaudit.diagnose.compare.causes.kernels import wrong_kernel
-from precaudit.diagnose.compare.causes.layouts import naming
 from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.mismatch import Mismatch
 from precaudit.diagnose.compare.decide import Decision, Ground
@@ -15,7 +14,7 @@ from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.locate.origin import origin_of
 from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.outcome import Origin, Outcome
-from precaudit.diagnose.compare.remarks import limits
+from precaudit.diagnose.compare.remarks import across_ranks, limits
 from precaudit.numerics.formats import find_format
 from precaudit.records.comparison import Basis, Rerun, Verdict
 
@@ -42,7 +41,7 @@ def _outcome(case: Case, decision: Decision) -> Outcome:
             return wrong_kernel(*found)
         case Verdict.DIFFERENT_MATH if fork:
             outcome = table.shown(fork)
-            remarks = naming.remarks(fork, outcome.origin) if fork.divided else limits(fork)
+            remarks = across_ranks(fork, outcome.origin) if fork.divided else limits(fork)
             return replace(outcome, evidence=(*outcome.evidence, *remarks))
     outcome = _with_padding(case, case.rounding.outcome())
     if decision.basis is Basis.STRUCTURE and clue:

@@ -403,12 +403,18 @@ STALE_WEIGHTS = Message(
 UNSYNCHRONISED = Message(
     "replicas_differ",
     "the ranks of run {run} do not hold the same {result.kind}s",
-    "the {result.kind} {result.name} on rank {ranks:4} is not that of rank 0",
+    "the {result.kind} {result.name} on rank {ranks:4} is not that of rank {first}",
     "The gradients were not synchronised, or changed afterwards on some ranks. Call the DDP wrapper itself, "
     "not its .module, and run the last backward pass of a step outside no_sync().",
 )
+UNSUMMED = UNSYNCHRONISED._replace(
+    seen=UNSYNCHRONISED.seen + "{adds_up:?, and the copies add up to the other run's}",
+    remedy="All-reduce this gradient over the ranks that hold a copy, or those drift apart.",
+)
 UNEQUAL_UPDATES = UNSYNCHRONISED._replace(
-    remedy="Give every rank the same update: the same optimizer, settings and schedule."
+    seen=UNSYNCHRONISED.seen + "{stale:?; rank {stale:4} never writes it}",
+    remedy="Give every rank the updated parameter, or the same update: the same optimizer, settings and "
+    "schedule.",
 )
 NOT_ZEROED = Message(
     "gradients_not_zeroed",
@@ -416,7 +422,8 @@ NOT_ZEROED = Message(
     "in step {step}, its gradients are the other run's plus its own of step {before}",
     "Call optimizer.zero_grad() before each backward pass.",
 )
-_FACTOR, _DETAIL = "every gradient of b is that of a times {factor}", "{detail:?; {detail}}"
+_FACTOR = "{every:?every gradient}{names:?the gradient of {names}} of b is that of a times {factor}"
+_DETAIL = "{detail:?; {detail}}"
 GRADIENT_SCALE = Message(
     "gradient_scale",
     "the gradients differ by one constant factor",
@@ -431,7 +438,12 @@ SCALED_BY_RANKS = GRADIENT_SCALE._replace(
 SCALED_BY_PARTS = GRADIENT_SCALE._replace(
     seen=f"{_FACTOR} (the ratio of the numbers of micro-batches){_DETAIL}",
     remedy="Divide each micro-batch's mean loss by the number of micro-batches, once, and leave a summed "
-    "loss as it is.",
+    "loss as it is. A pipeline's schedule may do that too (scale_grads).",
+)
+SCALED_BY_A_GROUP = GRADIENT_SCALE._replace(
+    seen=f"{_FACTOR} (the size of a group of ranks){_DETAIL}",
+    remedy="Average over the ranks that read other rows, and sum over those that hold other parts of the "
+    "model.",
 )
 SCALED_BY_SCALER = GRADIENT_SCALE._replace(
     seen=f"{_FACTOR} (the loss scale){_DETAIL}",
@@ -469,6 +481,10 @@ DETACHED = Message(
     "the backward pass of run {run} stops early",
     "no gradient reaches {names} in {run}",
     "Look there for a .detach(), .data, torch.no_grad() or reentrant checkpoint.",
+)
+IDLE_STAGE = DETACHED._replace(
+    seen="rank {rank} runs no backward pass, so no gradient reaches {names}",
+    remedy="Unless that stage is frozen, send it the gradient of its output, and run backward there.",
 )
 FAULTY_CACHE = Message(
     "faulty_cache",
@@ -517,6 +533,57 @@ DISCARDED_PARTS = Message(
     "run {run} throws away the gradients of some parts of the batch",
     "{lost} of its {passes} backward passes do not reach the final gradients",
     "Call optimizer.zero_grad() once for each step, outside the loop over micro-batches.",
+)
+CLIPPED_BY_ANOTHER_NORM = Message(
+    "clipped_per_shard",
+    "run {run} does not take the norm of the gradients over each of them once",
+    "every gradient of b is that of a times {factor:.6g}, after a norm was taken of them",
+    "Count each element once in the norm: every shard, and only one copy of what is replicated.",
+)
+CLIPPED_ON_EACH_RANK = CLIPPED_BY_ANOTHER_NORM._replace(
+    seen="each rank scales its gradients by a norm of its own",
+    remedy="Add up the squares of the ranks' norms first, counting replicated parameters once.",
+)
+MISSING_SUM = Message(
+    "missing_reduction",
+    "the ranks of run {run} each go on with their own part of a sum",
+    "{what} on ranks {ranks:4} adds up to the other run's{bias:?, apart from {bias}, which each has added}, "
+    "and no collective adds it",
+    "All-reduce or reduce-scatter this result, and add any bias afterwards.",
+)
+MISSING_SUM_BACKWARD = MISSING_SUM._replace(
+    remedy="All-reduce this gradient in the backward pass, as a column-parallel layer does for its input."
+)
+BIAS_ON_EVERY_RANK = Message(
+    "bias_on_every_rank",
+    "every rank of run {run} adds the whole bias to its part of a sum",
+    "summed over the ranks, {formula.crossing.what} holds {formula.bias.name} {formula.terms} times",
+    "Add the bias after the ranks' parts have been summed, or on one rank only.",
+)
+SUMMED_TWICE = Message(
+    "doubled_reduction",
+    "run {run} sums over its ranks what each of them already has in full",
+    "{formula.crossing.what} is {formula.terms} times the other run's{bias:?, apart from {bias}}",
+    "Reduce each value once. If a sum's result is used alike on all ranks, its backward is the identity.",
+)
+COPIES_SUMMED = SUMMED_TWICE._replace(seen="its {ranks} ranks all give it the same values")
+AVERAGED_SUM = Message(
+    "averaged_reduction",
+    "run {run} averages the ranks' parts of a sum",
+    "{formula.crossing.what} is 1/{formula.terms} of the other run's{bias:?, apart from {bias}}",
+    "Add the parts up. Only gradients of different rows are averaged, and only under a mean loss.",
+)
+SHARD_STATISTICS = Message(
+    "per_shard_statistics",
+    "each rank of run {run} normalises over its own shard",
+    "it covers {shard} elements at a time in {run}, and {whole} in {other}",
+    "All-reduce the sums that it is made of, or gather that dimension first.",
+)
+MISPLACED = Message(
+    "misplaced_elements",
+    "a module returns the right numbers in another order",
+    "{what} has the same norms in both runs, but not the same element in each place",
+    "Check the order in which shards are gathered or scattered, and that each permutation is undone.",
 )
 SHIFTED_POSITIONS = Message(
     "shifted_positions",
@@ -656,6 +723,10 @@ NOT_LINED_UP = (
     "The two runs' model calls could not be lined up, so the origin is only the first op in which their "
     "programs differ, which may be a harmless one."
 )
+ORIGINS_RANK = Text(
+    "The origin is on rank {rank}{alone:? alone}{others:?, and rank{several:?s} {others:4} ran that op too}."
+)
+ORDER_UNCHECKED = Text("The order of the elements of {names} cannot be checked. A wrong one shows later.")
 REARRANGED = Text(
     "Run b keeps the numbers of a's {a:4} in {b:4}, arranged otherwise. Their order cannot be checked: a "
     "weight that is fused, permuted or transposed wrongly would show here too."

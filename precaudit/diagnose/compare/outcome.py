@@ -90,10 +90,6 @@ def _filled(template: str, facts: Mapping[str, object]) -> str:
     return words
 
 
-def other_math(cause: str, reason: str, origin: Origin | None, difference: str, remedy: str) -> Outcome:
-    return Outcome(reason, origin, difference, remedy, cause)
-
-
 def listed(items: Sequence[object], most: int = 4) -> str:
     """`1, 2 and 3`."""
     words = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:most]]

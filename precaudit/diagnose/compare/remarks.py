@@ -11,6 +11,7 @@ from precaudit.diagnose.compare.locate.divergence import Divergence
 from precaudit.diagnose.compare.match import boundaries, gaps
 from precaudit.diagnose.compare.match.results import Result, StepResults
 from precaudit.diagnose.compare.match.runs import Run
+from precaudit.diagnose.compare.outcome import Origin
 from precaudit.records.values import Kind
 
 
@@ -50,6 +51,19 @@ def limits(fork: Divergence) -> Iterator[str]:
     lined_up = alignment.matches or alignment.by_token
     if all(alignment.left) and not lined_up and not boundaries.unmatched_diffs(alignment):
         yield messages.NOT_LINED_UP
+
+
+def across_ranks(fork: Divergence, origin: Origin | None) -> Iterator[str]:
+    """The same for a divided model."""
+    run = fork.b if origin and origin.run == "b" else fork.a
+    if origin and run.ranks > 1:
+        ranks = {rank for (_, rank), node in run.nodes() if node.site.place == origin.site.place}
+        others = sorted(ranks - {origin.site.rank})
+        yield messages.ORIGINS_RANK(
+            rank=origin.site.rank, others=others, several=others[1:], alone=not others
+        )
+    if shuffled := [name for name, tensor in fork.start.tensors.items() if not tensor.ordered]:
+        yield messages.ORDER_UNCHECKED(names=shuffled)
 
 
 def _unlike_tensors(fork: Divergence) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Recognising work that one run does on each part of a batch, and the other on the whole."""
 
 import math
-from itertools import chain
 
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate import programs
@@ -118,26 +117,6 @@ def clipped_shards(fork: Divergence) -> Outcome | None:
     index = counts[1] < counts[0]
     run = fork.sides[index].run
     return messages.CLIPPED_SHARDS.at(Origin.at(run, joins[index][0]), run=run, counts=counts)
-
-
-def discarded_parts(fork: Divergence) -> Outcome | None:
-    """Some micro-batches ran backward, but no gradient was computed from them."""
-    gradients = fork.now.of_kind(Kind.GRADIENT)
-    if fork.first_diff or not fork.alignment.split or all(r.gap.agrees for r in gradients):
-        return None
-    for index, side in enumerate(fork.sides):
-        run, match = side.run, fork.alignment.matches[0]
-        used = run.ancestors(run.refs(seen for result in gradients for seen in (result.a, result.b)[index]))
-        passes = [
-            refs
-            for part in (match.a, match.b)[index]
-            if (refs := run.refs(chain(*part.seen[Kind.BOUNDARY_GRADIENT].values())))
-        ]
-        lost = [refs for refs in passes if used.isdisjoint(refs)]
-        if 0 < len(lost) < len(passes):
-            origin = Origin.at(run, min(lost[0]))
-            return messages.DISCARDED_PARTS.at(origin, run=run, lost=len(lost), passes=len(passes))
-    return None
 
 
 def shifted_positions(fork: Divergence) -> Outcome | None:

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.causes import optimizer
-from precaudit.diagnose.compare.causes.layouts import naming
 from precaudit.diagnose.compare.clues.clue import at_origin
 from precaudit.diagnose.compare.locate.divergence import Divergence
-from precaudit.diagnose.compare.locate.origin import origin_of, own_changes
+from precaudit.diagnose.compare.locate.origin import first_without_a_twin, origin_of, own_changes
 from precaudit.diagnose.compare.outcome import Outcome, listed
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
@@ -30,7 +29,7 @@ def non_additive_backward(fork: Divergence) -> Outcome | None:
 
 
 def without_a_cause(fork: Divergence) -> Outcome:
-    origin, difference = naming.unmatched(fork) if fork.divided else origin_of(fork)
+    origin, difference = first_without_a_twin(fork) if fork.divided else origin_of(fork)
     message = messages.SOMEWHERE if origin and origin.others else messages.NO_CAUSE
     return _in_the_update(fork, message.at(origin, seen=difference))
 

@@ -1,4 +1,4 @@
-"""Recognising mistakes of a training loop: a wrong mode, stale weights, gradients kept or scaled."""
+"""Recognising mistakes of a training loop: a wrong mode, stale weights, gradients that are kept."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from fractions import Fraction
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
-from precaudit.diagnose.compare.locate.origin import origin_of, own_changes
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin, Outcome
@@ -68,28 +67,6 @@ def stale_weights(fork: Divergence) -> Outcome | None:
     return None
 
 
-def replicas_differ(fork: Divergence) -> Outcome | None:
-    for result in fork.now.disagreeing:
-        held = [placed.pieces.seen for placed in result.fit] if result.fit else [result.a, result.b]
-        copies = [gaps.replicas(seen) if seen else [] for seen in held]
-        apart = [[i for i, copy in enumerate(side) if _is_other(copy, side[0])] for side in copies]
-        if result.kind in (Kind.GRADIENT, Kind.PARAMETER) and bool(apart[0]) != bool(apart[1]):
-            run, seen = (fork.a, held[0]) if apart[0] else (fork.b, held[1])
-            if fork.first_diff and not fork.first_diff.backward:
-                return None  # the forward pass differs already
-            odd = [gaps.by_replica(seen)[i][0] for i in apart[0] or apart[1]]
-            origin = next((Origin.at(run, ref) for ref in run.refs(odd)), None)
-            message = messages.UNSYNCHRONISED if result.kind is Kind.GRADIENT else messages.UNEQUAL_UPDATES
-            return message.at(origin, run=run, result=result, ranks=[each.site.rank for each in odd])
-    return None
-
-
-def _is_other(copy: gaps.Vector, first: gaps.Vector) -> bool:
-    """A collective without a shadow makes the bits equal, and leaves each rank's shadow as it was."""
-    gap = gaps.between(first, copy)
-    return not gap.agrees and not gap.identical
-
-
 def not_zeroed(fork: Divergence) -> Outcome | None:
     """One run's gradients are the other's plus its own from the step before."""
     gradients = [result for result in fork.now.of_kind(Kind.GRADIENT) if not result.gap.agrees]
@@ -108,26 +85,6 @@ def not_zeroed(fork: Divergence) -> Outcome | None:
             origin = Origin.at(run, min(refs)) if refs else None
             return messages.NOT_ZEROED.at(origin, run=run, step=fork.step, before=fork.step - 1)
     return None
-
-
-def gradient_scale(fork: Divergence) -> Outcome | None:
-    factor = fork.gradient_factor
-    if factor is None:
-        return None
-    counts, message = fork.alignment.counts, messages.GRADIENT_SCALE
-    scales = [run.steps[fork.step].loss_scale or 1 for run in (fork.a, fork.b)]
-    for ratio, known in (
-        (fork.b.ranks / fork.a.ranks, messages.SCALED_BY_RANKS),
-        (counts[1] / counts[0] if all(counts) else 1, messages.SCALED_BY_PARTS),
-        (scales[1] / scales[0], messages.SCALED_BY_SCALER),
-    ):
-        if ratio != 1 and any(math.isclose(factor, r, rel_tol=1e-9) for r in (ratio, 1 / ratio)):
-            message = known
-            break
-    origin, detail = origin_of(
-        fork, prefer=lambda op: "loss" in op or op in ("aten.sum", "aten.mean") or op.startswith("c10d.")
-    )
-    return message.at(origin, factor=as_written(factor), detail=own_changes(fork) and detail)
 
 
 def watched_scale(fork: Divergence) -> Outcome | None:

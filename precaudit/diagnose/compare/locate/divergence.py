@@ -24,7 +24,7 @@ from precaudit.records.values import Kind, Observation
 
 _SMALLEST = 1e-6
 """A result counts as at least this much of the largest of its kind."""
-_SAME_FACTOR = 1e-9
+SAME_FACTOR = 1e-9
 """Factors fitted to shadows are good to about 1e-13, and ratios of counts lie much further apart."""
 _LARGEST_COUNT = 1e4
 """One over a larger number is more likely an epsilon than a mean's divisor."""
@@ -173,12 +173,7 @@ class Divergence:
             return None
         x, y = max(gradients, key=lambda result: result.gap.size).vectors
         factor = gaps.factor(x.true, y.true)
-        fits = (
-            gaps.norm(factor * r.vectors[0].true - r.vectors[1].true)
-            <= 4 * r.gap.tolerance * max(1, abs(factor))
-            for r in gradients
-        )
-        return factor if math.isfinite(factor) and factor and all(fits) else None
+        return factor if all(gaps.is_scaled(*r.vectors, factor, r.gap) for r in gradients) else None
 
     def _scale_by_design(self) -> float:
         if not self.divided:
@@ -186,7 +181,7 @@ class Divergence:
             return scales[1] / scales[0]
         # Which ranks and micro-batches are averaged is not known, so the gradients have to show it.
         entry = boundaries.entry_scale(self.alignment) or 1.0
-        if self.gradient_factor is None or math.isclose(entry, 1, rel_tol=_SAME_FACTOR):
+        if self.gradient_factor is None or math.isclose(entry, 1, rel_tol=SAME_FACTOR):
             return entry
         return entry / self.gradient_factor
 

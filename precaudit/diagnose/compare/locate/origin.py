@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from precaudit.diagnose.compare.locate import programs
-from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
 from precaudit.diagnose.compare.locate.programs import Change
 from precaudit.diagnose.compare.locate.suspects import bystanders, with_suspects
 from precaudit.diagnose.compare.match.runs import Ref
@@ -54,6 +54,34 @@ def _likeliest(fork: Divergence, prefer: Callable[[str], bool]) -> tuple[Origin 
         if steps:
             return Origin.at(side.run, steps[0]), _same_program(fork)
     return None, _same_program(fork)
+
+
+def first_without_a_twin(fork: Divergence) -> tuple[Origin | None, str]:
+    """Of a divided model, whose ops differ by design: the first whose result the other run does not have."""
+    index = int(fork.b.ranks >= fork.a.ranks)
+    said = f"from here to {fork.first.what}, no result was found in the other run"
+    if fork.changes:
+        said += f"; {_likeliest(fork, lambda op: False)[1]}"
+    for side in (index, 1 - index):
+        if steps := _without_twins(fork, side):
+            return with_suspects(fork, Origin.at(fork.sides[side].run, steps[0])), said
+    return None, said
+
+
+def _without_twins(fork: Divergence, index: int) -> list[Ref]:
+    run, other = fork.sides[index].run, fork.sides[1 - index]
+    steps = [ref for ref in fork.sides[index].steps if ref in fork.unconfirmed[index]]
+    steps = sorted((ref for ref in steps if run.site(ref).step == fork.step), key=run.order)
+    steps = [ref for ref in steps if is_arithmetic(run, ref)] or steps
+    steps = [ref for ref in steps if not programs.is_accumulation(run.site(ref))] or steps
+    first = run.ops.get(steps[0]) if steps else None
+    # A result that either run has only sampled cannot be confirmed, and may be the other run's all the same.
+    theirs = (other.run.ops[ref] for ref in other.suspects if ref in other.run.ops)
+    sampled = {(op.site.op, op.site.phase) for op in theirs if op.own.sampled}
+    if first and (first.own.sampled or (first.site.op, first.site.phase) in sampled):
+        changed = {(change.a, change.b)[index] for change in fork.changes}
+        return [ref for ref in steps if ref in changed] or steps
+    return steps
 
 
 def own_changes(fork: Divergence) -> list[Change]:

@@ -11,7 +11,7 @@ from precaudit.diagnose.compare.match.gaps import FLOOR
 from precaudit.diagnose.compare.match.runs import Ref, Run, op_name
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64
 from precaudit.records.graph import Argument, Node, Role
-from precaudit.records.ops import Phase
+from precaudit.records.ops import Phase, Site
 from precaudit.records.scalars import is_hidden
 from precaudit.records.values import Kind
 
@@ -33,6 +33,11 @@ def is_copy(node: Node) -> bool:
 def is_step(node: Node) -> bool:
     """Whether the node is a step of the mathematics."""
     return node.role not in _NO_OP and not is_copy(node)
+
+
+def is_accumulation(site: Site) -> bool:
+    """Autograd adds up a parameter's gradients over the micro-batches, which one batch does not need."""
+    return (site.op, site.phase) == ("aten.add_", Phase.BACKWARD)
 
 
 def signature(node: Node) -> Signature:

@@ -9,7 +9,7 @@ from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase
 
-_SAME = 1e-10
+SAME_MARK = 1e-10
 """Norms of shadows that agree: far above fp64's noise, and far below a chance match."""
 
 
@@ -60,5 +60,5 @@ def _totals(run: Run, suspects: set[Ref]) -> list[_Totals]:
 
 
 def _among(ordered: list[float], value: float) -> bool:
-    index = bisect_left(ordered, value - _SAME * abs(value))
-    return value != 0 and index < len(ordered) and ordered[index] <= value + _SAME * abs(value)
+    index = bisect_left(ordered, value - SAME_MARK * abs(value))
+    return value != 0 and index < len(ordered) and ordered[index] <= value + SAME_MARK * abs(value)

@@ -307,3 +307,8 @@ def factor(a: Array, b: Array) -> float:
     """The `c` for which `c * a` is nearest to `b`."""
     size = float(np.vdot(a, a))
     return float(np.vdot(a, b)) / size if size else math.nan
+
+
+def is_scaled(a: Vector, b: Vector, by: float, gap: Gap) -> bool:
+    """Whether b's shadow is a's times a fitted factor. The factor's own noise needs more room."""
+    return math.isfinite(by) and by != 0 and norm(by * a.true - b.true) <= 4 * gap.tolerance * max(1, abs(by))

@@ -3,36 +3,32 @@
 import math
 from collections import defaultdict
 
-from precaudit.diagnose.compare.causes.layouts.gradients import factor_between, failing
-from precaudit.diagnose.compare.causes.layouts.view import REDUCTIONS, View
-from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.causes.gradients import factor_between, failing
+from precaudit.diagnose.compare.causes.view import REDUCTIONS, View
+from precaudit.diagnose.compare.locate.divergence import SAME_FACTOR, Divergence
 from precaudit.diagnose.compare.match.runs import Ref
-from precaudit.diagnose.compare.outcome import Outcome, other_math
+from precaudit.diagnose.compare.outcome import Outcome
 from precaudit.records.ops import Phase
 
 
 def clipped_by_parts(fork: Divergence) -> Outcome | None:
     """The gradients agree until they are scaled by a norm, and the runs' norms are not the same."""
     factor = fork.gradient_factor
-    if not failing(fork) or (fork.first_diff and (not fork.first_diff.backward or factor is None)):
+    if not fork.divided or not failing(fork) or (fork.first_diff and factor is None):
         return None
     view, other = View.both(fork)
     norms = _norms(view)
     ours, theirs = _squares(view, norms), _squares(other, _norms(other))
-    if not any(x and math.isclose(x, y, rel_tol=1e-9) for x in ours for y in theirs):
+    if not any(x and math.isclose(x, y, rel_tol=SAME_FACTOR) for x in ours for y in theirs):
         return None
     if factor is not None:
         shared = view.run.descendants(norms) & view.cone & view.run.joint_of.keys()
         origin = view.origin([*view.ordered(shared), view.last(norms)])
-        said = f"every gradient of b is that of a times {factor:.6g}, after a norm was taken of them"
-        remedy = "Count each element once in the norm: every shard, and only one copy of what is replicated."
-    elif _one_factor_on_each_rank(view):
-        origin, said = view.origin([view.last(norms)]), "each rank scales its gradients by a norm of its own"
-        remedy = "Add up the squares of the ranks' norms first, counting replicated parameters once."
-    else:
-        return None
-    reason = f"run {view.run.label} does not take the norm of the gradients over each of them once"
-    return other_math("clipped_per_shard", reason, origin, said, remedy)
+        return messages.CLIPPED_BY_ANOTHER_NORM.at(origin, run=view.run, factor=factor)
+    if _one_factor_on_each_rank(view):
+        return messages.CLIPPED_ON_EACH_RANK.at(view.origin([view.last(norms)]), run=view.run)
+    return None
 
 
 def _norms(view: View) -> list[Ref]:

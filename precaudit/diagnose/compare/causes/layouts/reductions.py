@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precaudit.diagnose.compare.causes.layouts.view import View
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.causes.view import View
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.locate.twins import SAME_MARK
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.boundaries import BoundaryDiff
 from precaudit.diagnose.compare.match.fits import Placed
 from precaudit.diagnose.compare.match.runs import Ref
-from precaudit.diagnose.compare.outcome import Origin, Outcome, listed, other_math
+from precaudit.diagnose.compare.outcome import Origin, Outcome
 from precaudit.numerics import waves
 from precaudit.records.values import Array, Kind
 
@@ -42,6 +44,8 @@ _NO_BIAS = _Bias("", np.zeros(2 * waves.COUNT), set())
 
 
 def wrong_reduction(fork: Divergence) -> Outcome | None:
+    if not fork.divided:
+        return None
     views = View.both(fork)
     for view in views:
         for formula in _formulas(view, fork.first_diff) if fork.first_diff else ():
@@ -86,21 +90,10 @@ def _missing(view: View, formula: _Formula) -> Outcome | None:
         return None
     products = [ref for ref in view.arithmetic if view.name(ref).endswith("mm")]
     ranks = sorted({seen.site.rank for seen in formula.placed.wholes[0].seen})
-    said = f"{formula.crossing.what} on ranks {listed(ranks)} adds up to the other run's"
-    if formula.times != 1 and formula.bias.name:
-        said += f", apart from {formula.bias.name}, which each has added"
-    remedy = "All-reduce or reduce-scatter this result, and add any bias afterwards."
-    if formula.crossing.backward:
-        remedy = (
-            "All-reduce this gradient in the backward pass, as a column-parallel layer does for its input."
-        )
-    return other_math(
-        "missing_reduction",
-        f"the ranks of run {view.run.label} each go on with their own part of a sum",
-        view.origin([view.last(products or view.arithmetic)]),
-        f"{said}, and no collective adds it",
-        remedy,
-    )
+    origin, crossing = view.origin([view.last(products or view.arithmetic)]), formula.crossing
+    message = messages.MISSING_SUM_BACKWARD if crossing.backward else messages.MISSING_SUM
+    bias = formula.times != 1 and formula.bias.name
+    return message.at(origin, run=view.run, what=crossing.what, ranks=ranks, bias=bias)
 
 
 def _bias(view: View, formula: _Formula) -> Outcome | None:
@@ -110,29 +103,16 @@ def _bias(view: View, formula: _Formula) -> Outcome | None:
     for ref in view.ordered(view.suspects):
         if programs.is_copy(run.node(ref)) and not holders.isdisjoint(run.inputs(ref)):
             holders.add(ref)
-    return other_math(
-        "bias_on_every_rank",
-        f"every rank of run {run.label} adds the whole bias to its part of a sum",
-        view.origin(ref for ref in view.arithmetic if not holders.isdisjoint(run.inputs(ref))),
-        f"summed over the ranks, {formula.crossing.what} holds {formula.bias.name} {formula.terms} times",
-        "Add the bias after the ranks' parts have been summed, or on one rank only.",
-    )
+    origin = view.origin(ref for ref in view.arithmetic if not holders.isdisjoint(run.inputs(ref)))
+    return messages.BIAS_ON_EVERY_RANK.at(origin, run=run, formula=formula)
 
 
 def _scaled(view: View, formula: _Formula) -> Outcome | None:
     if formula.factor == 1 or not view.sums:
         return None
-    origin, what = Origin.at(view.run, view.last(view.sums)), formula.crossing.what
-    apart = f", apart from {formula.bias.name}" if formula.bias.name and formula.times == 1 else ""
-    if formula.factor > 1:
-        return _doubled(origin, f"{what} is {formula.terms} times the other run's{apart}")
-    return other_math(
-        "averaged_reduction",
-        f"run {origin.run} averages the ranks' parts of a sum",
-        origin,
-        f"{what} is 1/{formula.terms} of the other run's{apart}",
-        "Add the parts up. Only gradients of different rows are averaged, and only under a mean loss.",
-    )
+    origin, bias = Origin.at(view.run, view.last(view.sums)), formula.times == 1 and formula.bias.name
+    message = messages.SUMMED_TWICE if formula.factor > 1 else messages.AVERAGED_SUM
+    return message.at(origin, run=view.run, formula=formula, bias=bias)
 
 
 def _copies_summed(view: View) -> Outcome | None:
@@ -141,29 +121,16 @@ def _copies_summed(view: View) -> Outcome | None:
     for ref in [ref for ref in view.sums if ref in view.fork.unconfirmed[view.index]][:1]:
         total, terms = _mark(view, ref), [_mark(view, read) for read in view.run.joint_of[ref].reads]
         n = len(terms)
-        if n < 2 or not total or not all(_close(term * n, total) for term in terms):
+        if n < 2 or not total or not all(math.isclose(term * n, total, rel_tol=SAME_MARK) for term in terms):
             continue
         later = view.run.descendants([ref]) & view.suspects
         undone = any(dict(run.node(each).arguments).get("other") in (n, 1 / n) for each in later)
-        if not undone and not any(_close(_mark(other, each), total) for each in other.suspects):
-            return _doubled(Origin.at(run, ref), f"its {n} ranks all give it the same values")
+        twins = (math.isclose(_mark(other, each), total, rel_tol=SAME_MARK) for each in other.suspects)
+        if not undone and not any(twins):
+            return messages.COPIES_SUMMED.at(Origin.at(run, ref), run=run, ranks=n)
     return None
 
 
 def _mark(view: View, ref: Ref) -> float:
     op = view.run.ops.get(ref)
     return (op.mark.shadow if op else None) or 0.0
-
-
-def _close(x: float, y: float) -> bool:
-    return math.isclose(x, y, rel_tol=1e-10)
-
-
-def _doubled(origin: Origin, difference: str) -> Outcome:
-    return other_math(
-        "doubled_reduction",
-        f"run {origin.run} sums over its ranks what each of them already has in full",
-        origin,
-        difference,
-        "Reduce each value once. If a sum's result is used alike on all ranks, its backward is the identity.",
-    )

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from precaudit.diagnose.compare.causes.layouts.view import REDUCTIONS, View
+from precaudit.diagnose.compare import messages
+from precaudit.diagnose.compare.causes.view import REDUCTIONS, View
 from precaudit.diagnose.compare.locate.divergence import Divergence
+from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match.results import Result
 from precaudit.diagnose.compare.match.runs import Ref
-from precaudit.diagnose.compare.outcome import Outcome, other_math
+from precaudit.diagnose.compare.outcome import Outcome
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind
@@ -17,23 +19,20 @@ _ALONG_A_DIM = ("_softmax", "_log_softmax", "native_layer_norm", "_fused_rms_nor
 
 def statistics(fork: Divergence) -> Outcome | None:
     """The runs part at a norm or a softmax that covers fewer elements, and that no collective completes."""
-    if isinstance(fork.first, Result) and fork.first.kind not in (Kind.OUTPUT, Kind.WATCHED):
+    if not fork.divided or (
+        isinstance(fork.first, Result) and fork.first.kind not in (Kind.OUTPUT, Kind.WATCHED)
+    ):
         return None
     for view in View.both(fork):
-        label, other = view.run.label, view.other
+        other = view.other
         theirs = {(name, extent) for _, name, extent in _extents(other, other.suspects)}
         for ref, name, extent in _extents(view, view.unconfirmed):
             whole = [extent * size for size in view.group_sizes if (name, extent * size) in theirs]
             if not whole or (name, extent) in theirs:
                 continue
             if view.run.descendants([ref]).isdisjoint(view.suspects & view.run.joint_of.keys()):
-                return other_math(
-                    "per_shard_statistics",
-                    f"each rank of run {label} normalises over its own shard",
-                    view.origin([ref]),
-                    f"it covers {extent} elements at a time in {label}, and {whole[0]} in {other.run.label}",
-                    "All-reduce the sums that it is made of, or gather that dimension first.",
-                )
+                facts = {"run": view.run, "other": other.run, "shard": extent, "whole": whole[0]}
+                return messages.SHARD_STATISTICS.at(view.origin([ref]), **facts)
     return None
 
 
@@ -56,10 +55,5 @@ def misplaced(fork: Divergence) -> Outcome | None:
     view = View.both(fork)[0]
     nodes = {ref: view.run.node(ref) for ref in view.suspects}
     moves = [ref for ref, node in nodes.items() if node.role is Role.MOVE and "float" in node.dtype]
-    return other_math(
-        "misplaced_elements",
-        "a module returns the right numbers in another order",
-        view.likeliest([view.last(moves or view.suspects)] if view.suspects else []),
-        f"{fork.first_diff.what} has the same norms in both runs, but not the same element in each place",
-        "Check the order in which shards are gathered or scattered, and that each permutation is undone.",
-    )
+    origin = view.origin([view.last(moves or view.suspects)] if view.suspects else [])
+    return messages.MISPLACED.at(origin and with_suspects(fork, origin), what=fork.first_diff.what)

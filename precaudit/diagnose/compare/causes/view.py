@@ -1,14 +1,12 @@
-"""One run's side of a divergence between layouts, with its nodes in order across the ranks."""
+"""One run's side of a divergence, with its nodes in order across the ranks."""
 
 from collections.abc import Iterable
 from functools import cached_property
 
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
-from precaudit.diagnose.compare.locate.suspects import with_suspects
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin
-from precaudit.records.ops import Phase
 
 REDUCTIONS = (
     "mean",
@@ -53,16 +51,6 @@ class View:
     def origin(self, refs: Iterable[Ref]) -> Origin | None:
         """The first, if there is one."""
         return next((Origin.at(self.run, ref) for ref in refs), None)
-
-    def likeliest(self, refs: Iterable[Ref]) -> Origin | None:
-        """The same, where nothing shows that the first is the one."""
-        origin = self.origin(refs)
-        return origin and with_suspects(self.fork, origin)
-
-    def is_accumulation(self, ref: Ref) -> bool:
-        """Autograd adds up a parameter's gradients over the micro-batches, which one batch does not need."""
-        site = self.run.site(ref)
-        return (site.op, site.phase) == ("aten.add_", Phase.BACKWARD)
 
     @cached_property
     def arithmetic(self) -> list[Ref]:
