@@ -1,4 +1,12 @@
-"""`precaudit diff`: trace two scripts, each in a process of its own, or two runs of one, and compare them."""
+"""`precaudit diff`: trace two scripts, each in a process of its own, or two runs of one, and compare them.
+
+`random`, torch and NumPy's global generator start from seed 0, and `PYTHONHASHSEED` is 0 unless it is set.
+The report names each side by its script and the names of its options, never by their values. For reruns, each
+rank's starting weights and up to 256 MB of its data stay in a temporary folder until the command ends.
+
+With one script, a run is its own process or the ranks of one process group, and the earlier one is a.
+`--steps` then ends only the traces, and nothing is rerun.
+"""
 
 import os
 import shlex

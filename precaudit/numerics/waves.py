@@ -5,6 +5,10 @@ each axis. Moving the tensor by `o` turns that by `exp(2 pi j (f_k . o))`. So th
 of its shards' waves, each turned by its offset, and `compare` can try one placement after another.
 
 Axes are counted from the last, as in broadcasting. Nothing here needs torch.
+
+Waves weigh a difference that is constant along an axis less than a random one, by up to the root of that
+axis' length. For such a difference in a sharded result, a comparison's `resolution` is too small by that
+factor.
 """
 
 import hashlib

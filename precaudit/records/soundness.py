@@ -6,6 +6,10 @@ What fits no step is doubtful, and makes a comparison `undetermined`: noise as l
 in a kernel that is not known to have one, or a small factor for each row, which a missing term would also
 give. Decompositions with several right answers, such as `svd`, are at most doubtful. In 16-bit formats the
 worst-case bound is wide, and catches only gross faults.
+
+Two of torch's CPU kernels are rightly beyond their bounds: LayerNorm adds up its parameters' gradients in the
+dtype of a 16-bit input, and fused attention's gradient is wrong for a query whose keys are all masked with
+the lowest float instead of `-inf`.
 """
 
 import math

@@ -10,6 +10,10 @@
 | a `GradScaler`'s check for overflow | gradients that overflow only where the shadow's do |
 
 A tensor that is made from Python's numbers also starts its shadow from them, unrounded.
+
+All ranks of a job must be steered alike. Choices inside a compiled graph or a custom kernel, pivots, and what
+`torch.save` writes are not steered, and NumPy still computes in its array's format. Since `numpy()`
+overwrites its tensor, a rank that alone calls it on a parameter gets the finding `replicas_differ`.
 """
 
 from typing import Any

@@ -6,6 +6,10 @@ another that first calls a model in training mode with gradients on.
 
 `--steps N` raises `SystemExit(0)` at the first model call after step N, so `finally` blocks run and later
 checkpoints do not. Ranks end at their next call with gradients on, since one of them may evaluate alone.
+
+Under `--precision`, each model call and backward pass runs in that mode, and an fp32 model's 16-bit outputs
+are returned as fp32. A loss outside the model and the optimizer run as the script wrote them, without loss
+scaling. The mode overrides an autocast around the model's call, but not one inside its `forward`.
 """
 
 import gc

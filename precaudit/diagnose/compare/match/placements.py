@@ -1,4 +1,11 @@
-"""The ways in which pieces of given shapes can make up one tensor."""
+"""The ways in which pieces of given shapes can make up one tensor.
+
+Along each axis of the mesh, and over the micro-batches, pieces are copies, terms of a sum, or slices along
+one dimension. A parameter's placement is the one under which both runs start alike, and its gradient and
+update must have that same one. For arguments, outputs and watched values it is the first that agrees. An
+unplaced gradient or parameter makes the verdict `undetermined`, and so does an unplaced output, unless a
+result that depends on it was compared.
+"""
 
 import math
 from collections import defaultdict
