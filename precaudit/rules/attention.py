@@ -21,6 +21,8 @@ _BIASES = ("attn_mask", "attn_bias", "bias")
 _LSE = "logsumexp"
 _GRADS = ("grad_out", "grad_out_")
 _UNSUPPORTED = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale", "k_descale", "v_descale")
+_MOST_SCORES = 1 << 24
+"""Of one sequence's heads together. Beyond that, a sample has only some of those that share their keys."""
 _BOTTOM_RIGHT = 2
 """The value of `custom_mask_type` that aligns a causal mask with the last key; 1 aligns it with the first."""
 
@@ -206,18 +208,24 @@ def _sample(call: Call) -> list[Piece] | None:
         return None
     axis = 2 if _positions_first(call) else 1
     count = max(3, WORK // max(1, q.shape[3 - axis] * k.shape[3 - axis]))
-    if q.shape[axis] == k.shape[axis]:
+    group = q.shape[axis] // k.shape[axis]
+    if group == 1:
         batch, heads = share_out([len(q), q.shape[axis]], count)
+        shared = heads
     else:
-        (batch,), heads = share_out([len(q)], count // q.shape[axis]), ALL
-    cut = Grid((batch, ALL, heads) if axis == 2 else (batch, heads))
-    cuts = dict.fromkeys(("query", "key", "value", "out", *_GRADS), cut)
+        (batch,), heads, shared = share_out([len(q)], count // q.shape[axis]), ALL, ALL
+        if q.shape[axis] * q.shape[3 - axis] * k.shape[3 - axis] > _MOST_SCORES:
+            # The last key head. Its gradient needs all the query heads that share it, and an output does not.
+            taken = group if call.op.base.endswith("_backward") else min(group, count)
+            heads, shared = slice(q.shape[axis] - taken, None), slice(k.shape[axis] - 1, None)
+    cut, cut_of_keys = (Grid((batch, ALL, some) if axis == 2 else (batch, some)) for some in (heads, shared))
+    cuts = dict.fromkeys(("query", "out", *_GRADS), cut) | {"key": cut_of_keys, "value": cut_of_keys}
     by_head = Grid((batch, heads))
     cuts |= dict.fromkeys((_LSE, "lse", "real_logsumexp", "mask"), by_head)
     for name in _BIASES:
         if call.get(name) is not None:
             cuts[name] = broadcast_cut(call[name], (batch, heads, ALL, ALL))
-    return [Piece(cuts, {"*": cut, _LSE: by_head})]
+    return [Piece(cuts, {"*": cut, "grad_key": cut_of_keys, "grad_value": cut_of_keys, _LSE: by_head})]
 
 
 _KERNELS = """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention

@@ -8,6 +8,8 @@ from torch import Tensor
 
 _CHUNK = 1 << 22
 """Scores held at once on the CPU; a GPU takes 16 times as many."""
+_FEWEST_QUERIES = 128
+"""Of a chunk that is made short only so that it sees fewer keys."""
 SWALLOWING = 2.0**53
 """A bias beyond this swallows the score in fp64 too, so it explains no difference."""
 
@@ -32,30 +34,46 @@ class Attention:
     def _shared(self, t: Tensor) -> Tensor:
         """Keys or values repeated for each query head of their group."""
         heads = self.q.shape[-3]
-        return t if t.shape[-3] == heads else t.repeat_interleave(heads // t.shape[-3], -3)
+        return t.contiguous() if t.shape[-3] == heads else t.repeat_interleave(heads // t.shape[-3], -3)
 
-    def _scores(self, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        queries, keys = self.q.shape[-2], k.shape[-2]
-        budget = _CHUNK if self.q.is_cpu else 16 * _CHUNK
-        step = max(1, budget // max(1, self.q.shape[:-2].numel() * keys))
+    def _scores(self, k: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Chunks of queries, each with the keys that any of them sees, and its scores."""
+        q, queries, count = self.q * self.scale, self.q.shape[-2], k.shape[-2]
+        budget = _CHUNK if q.is_cpu else 16 * _CHUNK
+        step = max(1, budget // max(1, q.shape[:-2].numel() * count))
+        if self.left is not None or self.right is not None:
+            step = min(step, max(_FEWEST_QUERIES, queries // 4))
         for start in range(0, queries, step):
             rows = slice(start, min(start + step, queries))
-            scores = (self.q[..., rows, :] @ k.mT).mul_(self.scale)
+            keys = self._seen(rows, count)
+            scores = q[..., rows, :] @ k[..., keys, :].mT
             if self.bias is not None:
-                scores += self._bias(rows)
-            if self.left is not None or self.right is not None:
-                here = torch.arange(rows.start, rows.stop, device=k.device)[:, None] + self.shift
-                ahead = torch.arange(keys, device=k.device) - here
-                if self.right is not None:
-                    scores.masked_fill_(ahead > self.right, -torch.inf)
-                if self.left is not None:
-                    scores.masked_fill_(ahead < -self.left, -torch.inf)
-            yield rows, scores
+                scores += self._bias(rows, keys)
+            self._hide(scores, rows, keys)
+            yield rows, keys, scores
 
-    def _dropped(self, weights: Tensor, rows: slice) -> Tensor:
+    def _seen(self, rows: slice, count: int) -> slice:
+        """At least one key, even if it is then hidden from all these queries."""
+        first = 0 if self.left is None else rows.start + self.shift - self.left
+        end = count if self.right is None else rows.stop + self.shift + self.right
+        first = max(0, min(first, count - 1))
+        return slice(first, min(count, max(end, first + 1)))
+
+    def _hide(self, scores: Tensor, rows: slice, keys: slice) -> None:
+        """Mask what lies outside a query's window. That is at the two edges, so the rest is not read."""
+        own = rows.start + self.shift - keys.start  # the column of the first query's own key
+        if self.right is not None:
+            start = max(0, own + self.right + 1)
+            edge = scores[..., start:]
+            edge.masked_fill_(_all_true(edge).triu_(own + self.right + 1 - start), -torch.inf)
+        if self.left is not None:
+            edge = scores[..., : max(0, own + scores.shape[-2] - 1 - self.left)]
+            edge.masked_fill_(_all_true(edge).tril_(own - self.left - 1), -torch.inf)
+
+    def _dropped(self, weights: Tensor, rows: slice, keys: slice) -> Tensor:
         if self.kept is None:
             return weights
-        return weights * self.kept[..., rows, :] * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
+        return weights * self.kept[..., rows, keys] * (1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
 
     def forward(self, *, absolute: bool = False) -> list[Tensor | None]:
         """The output, and the scores' log-sum-exp as [..., positions, 1]; with `absolute`, their scales.
@@ -64,28 +82,33 @@ class Attention:
         """
         k, v = self._shared(self.k), self._shared(self.v.abs() if absolute else self.v)
         outputs, totals = [], []
-        for rows, scores in self._scores(k):
+        peak = k.abs().amax(-2, keepdim=True) if absolute else k
+        for rows, keys, scores in self._scores(k):
             p, total = _softmax(scores)
-            out = self._dropped(p, rows) @ v
+            out = self._dropped(p, rows, keys) @ v[..., keys, :]
+            out.masked_fill_(total == -torch.inf, 0)
             if absolute:
-                gain = self._gain(k, rows, p)
+                gain = self._gain(peak, rows, keys, p)
                 out, total = out.mul_(gain), gain + total.nan_to_num(0, 0, 0).abs()
             outputs.append(out)
             totals.append(total)
         return [torch.cat(outputs, -2), torch.cat(totals, -2)]
 
-    def _gain(self, k: Tensor, rows: slice, p: Tensor) -> Tensor:
-        """One more than the size of the scores that carry weight, since a score is rounded at that size."""
-        peak = k.abs().amax(-2, keepdim=True)
-        gain = 1 + abs(self.scale) * (self.q[..., rows, :].abs() * peak).sum(-1, keepdim=True)
-        if self.bias is None:
-            return gain
-        size = self._bias(rows).abs()
-        return gain + (p * size.masked_fill_(size > SWALLOWING, 0)).sum(-1, keepdim=True)
+    def _gain(self, peak: Tensor, rows: slice, keys: slice, p: Tensor | None) -> Tensor:
+        """One more than the size of the scores that carry weight, since a score is rounded at that size.
 
-    def _bias(self, rows: slice) -> Tensor:
+        `peak` is the largest size of each feature of the keys. The weights `p` are needed only beside a bias.
+        """
+        gain = 1 + abs(self.scale) * (self.q[..., rows, :].abs() * peak).sum(-1, keepdim=True)
+        if self.bias is None or p is None:
+            return gain
+        size = self._bias(rows, keys).abs()
+        return gain + (p * size.masked_fill_(size > SWALLOWING, 0)).nansum(-1, keepdim=True)
+
+    def _bias(self, rows: slice, keys: slice) -> Tensor:
         assert self.bias is not None
-        return self.bias if self.bias.shape[-2] == 1 else self.bias[..., rows, :]
+        queries, count = self.bias.shape[-2:]
+        return self.bias[..., rows if queries > 1 else slice(None), keys if count > 1 else slice(None)]
 
     def backward(
         self, grad: Tensor, out: Tensor, logsumexp: Tensor, *, bias: bool = False, absolute: bool = False
@@ -99,22 +122,24 @@ class Attention:
         if absolute:
             q, k, v, grad, out = q.abs(), k.abs(), v.abs(), grad.abs(), out.abs()
         dq, dk, dv, dbias = [], k.new_zeros(k.shape), v.new_zeros(v.shape), []
-        for rows, scores in chunks:
+        peak = k.amax(-2, keepdim=True) if absolute else k
+        for rows, keys, scores in chunks:
             g = grad[..., rows, :]
             if absolute:
-                g = g * self._gain(k, rows, _softmax(scores)[0])
+                g = g * self._gain(peak, rows, keys, None if self.bias is None else scores.softmax(-1))
             total = logsumexp[..., rows, :]
             p = scores.sub_(total.masked_fill(total == -torch.inf, 0)).exp_()
             # A log-sum-exp this large has lost the number of keys, in fp64 too. The true weights add up to 1.
-            p /= torch.where(total.abs() > SWALLOWING, p.sum(-1, keepdim=True).clamp_min_(1), 1)
-            weights = self._dropped(p, rows)
-            dv += weights.mT @ g
-            ds = (g @ v.mT).mul_(weights)
+            # Dividing the gradient has the same effect as dividing them, and takes a smaller pass.
+            g = g / torch.where(total.abs() > SWALLOWING, p.sum(-1, keepdim=True).clamp_min_(1), 1)
+            weights = self._dropped(p, rows, keys)
+            dv[..., keys, :] += weights.mT @ g
+            ds = (g @ v[..., keys, :].mT).mul_(weights)
             ds.addcmul_(p, (g * out[..., rows, :]).sum(-1, keepdim=True), value=1 if absolute else -1)
-            dq.append(ds @ k)
-            dk += ds.mT @ q[..., rows, :]
+            dq.append(ds @ k[..., keys, :])
+            dk[..., keys, :] += ds.mT @ q[..., rows, :]
             if bias:
-                dbias.append(ds)
+                dbias.append(torch.nn.functional.pad(ds, (keys.start, k.shape[-2] - keys.stop)))
         dk, dv = (t.unflatten(-3, (self.k.shape[-3], -1)).sum(-3) for t in (dk, dv))
         grad_bias = (
             torch.cat(dbias, -2).sum_to_size(self.bias.shape) if dbias and self.bias is not None else None
@@ -123,9 +148,11 @@ class Attention:
 
 
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and the log-sum-exp: zeros and minus infinity where every key is masked."""
-    peak = scores.amax(-1, keepdim=True)
-    unseeing = peak == -torch.inf
-    p = scores.softmax(-1).masked_fill_(unseeing, 0)
+    """The weights and the log-sum-exp: NaN and minus infinity where every key is masked."""
+    peak, p = scores.amax(-1, keepdim=True), scores.softmax(-1)
     # The largest weight is `exp(peak - logsumexp)`, which saves a second pass of exponentials.
-    return p, (peak - p.amax(-1, keepdim=True).log_()).masked_fill_(unseeing, -torch.inf)
+    return p, (peak - p.amax(-1, keepdim=True).log_()).masked_fill_(peak == -torch.inf, -torch.inf)
+
+
+def _all_true(like: Tensor) -> Tensor:
+    return torch.ones(like.shape[-2:], dtype=torch.bool, device=like.device)
