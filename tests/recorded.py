@@ -1,7 +1,8 @@
 """Measuring a result that was computed elsewhere, such as on a GPU."""
 
 from precaudit import _torch
-from precaudit.capture.measure.reference import cut, references, sample
+from precaudit.capture.measure.reference import cut, references
+from precaudit.capture.measure.samples import sample
 from precaudit.capture.measure.tally import tally
 from precaudit.records.ops import Phase, Site
 from precaudit.rules import rule_for
@@ -17,5 +18,5 @@ def measure_op(func, args, kwargs, observed):
     site = Site(call.op.name, "", "", 0, Phase.FORWARD, 0)
     with _torch.unobserved():
         results = call.results(observed, rule.outputs or call.op.returns, ())
-        found = references(cut(call, rule, True), rule, results)
-        return tally([sample(site, i, n, f, results[n], None, call, False) for i, (n, f) in enumerate(found)])
+        found = references([cut(call, rule)], rule, results)
+        return tally([sample(site, i, n, f, results[n], None, call) for i, (n, f) in enumerate(found)])

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from precaudit._torch.hooking import located
 
-negated_view: Callable[[Tensor], Tensor] = torch._neg_view
+_PLAIN = Tensor, torch.nn.Parameter
 
-end_to_end: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
-"""The elements of all as one vector, without a call from Python for each. Of one tensor it may be a view."""
+negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 
 storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 
@@ -46,6 +45,17 @@ def has_memory(tensor: Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)
     )
+
+
+def are_ordinary(tensors: list[Tensor]) -> bool:
+    """Whether each `has_memory` and is no lazy view. It is one quick test, which nearly all pass."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.dtype.is_complex:
+            return False
+        if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+            return False
+    lazy = any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
+    return not lazy and all(map(torch._C._has_storage, tensors))
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -126,6 +136,8 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 as_array: Callable[[Tensor], Any] = torch._C.TensorBase.numpy
 """`Tensor.numpy`, past any patch of that."""
+as_list: Callable[[Tensor], Any] = torch._C.TensorBase.tolist
+"""The same for `Tensor.tolist`. A trace patches both, to see what Python reads."""
 
 PRINTING = located("torch._tensor_str:", "_str")
 """What `repr` calls. It switches the dispatch modes off, and may be given the text of the elements."""

@@ -29,7 +29,7 @@ from precaudit.capture.reference.packing import Packing
 from precaudit.capture.reference.restorer import Restorer
 from precaudit.capture.regions.dynamo import CompiledGraphs
 from precaudit.capture.regions.kernels import CustomKernels
-from precaudit.capture.scan.twins import NumbaTwins
+from precaudit.capture.scan.twins import Twins
 from precaudit.capture.shadow import host_reads, memory, steering
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.triton.launches import TritonLaunches
@@ -101,7 +101,7 @@ class Session:
         """Shadows start from the `originals`, and `kept` receives what this run starts from."""
         if steer and own_only:
             raise UsageError("the shadows steer a run, and a trace with own_only keeps none")
-        self.builder = TraceBuilder(detailed_steps, NumbaTwins(saving_memory=own_only))
+        self.builder = TraceBuilder(detailed_steps, Twins(saving_memory=own_only))
         self.builder.keeper = Keeper(requests, keep_mb)
         self.provenance = Provenance(self.builder, own_only, steer)
         self.observer = Observer(self.provenance, Locator())

@@ -4,9 +4,10 @@ All are keyed by an element's index in row-major order, never by its place in me
 synchronises a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ BAG_FACTORS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 BUCKETS = 128
 BY_ROW, BY_COLUMN, OF_SUMS, INNER, OUTER = 1, 2, 3, 4, 5
 """The streams of weights."""
+MASKS = 3.38e38, 3.41e38, 1.79e308
+"""The sizes of the lowest floats: those of bf16 and fp32 lie between the first two, and fp64's beyond."""
 SUSPECT = 1e37
 """A sketch this large, or NaN, may hold masked elements."""
 
@@ -40,39 +43,19 @@ def blocks(flat: Tensor, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
         row += block.shape[0]
 
 
-class Sketcher:
-    """Builds a sketch of 256 numbers from blocks. Its norm estimates the tensor's, to about 10%."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._sums = torch.zeros(2, WIDTH, dtype=torch.float64, device=device)
-
-    def add(self, term: Tensor) -> None:
-        self._sums += term
-
-    def result(self) -> Tensor:
-        signed = self._sums * weights.reals(BY_COLUMN, WIDTH, 2, self._sums.device).T
-        return signed.view(2, -1, BUCKETS).sum(1).view(-1).mul_(0.5**0.5)
+def folded(terms: np.ndarray) -> np.ndarray:
+    """A sketch of 256 numbers from the sum of its blocks' terms. Its norm is the tensor's, to about 10%."""
+    signed = terms * weights.array(BY_COLUMN, WIDTH, 2).T
+    return signed.reshape(2, -1, BUCKETS).sum(1).reshape(-1) * 0.5**0.5
 
 
-class Hasher:
-    """Builds a 64-bit digest from blocks, out of the wrapping sums of their rows and of their columns."""
-
-    def __init__(self) -> None:
-        self._columns: Tensor | None = None
-        self._rows: list[Tensor] = []
-
-    def add(self, block: Tensor) -> None:
-        self.add_sums(*word_sums(block))
-
-    def add_sums(self, columns: Tensor, rows: Tensor) -> None:
-        self._columns = columns if self._columns is None else self._columns + columns
-        self._rows.append(rows)
-
-    def result(self) -> Tensor:
-        if self._columns is None:
-            return torch.zeros((), dtype=torch.int64, device="cpu")
-        sums = torch.cat([self._columns, *self._rows])
-        return (_mix(sums) * weights.integers(OF_SUMS, sums.shape[0], sums.device)).sum()
+def digest_of(sums: Sequence[Sequence[Tensor]]) -> Tensor:
+    """A 64-bit digest, from the `word_sums` of each block."""
+    if not sums:
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+    by_column, by_row = zip(*sums, strict=True)
+    joined = torch.cat([sum(by_column[1:], by_column[0]), *by_row])
+    return (_mix(joined) * weights.integers(OF_SUMS, joined.shape[0], joined.device)).sum()
 
 
 def word_sums(block: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,10 +73,7 @@ def term(row: int, block: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> Tensor:
     """A hash of the tensor's bits."""
-    hasher = Hasher()
-    for _, block in blocks(tensor.contiguous().view(-1)):
-        hasher.add(block)
-    return hasher.result()
+    return digest_of([word_sums(block) for _, block in blocks(tensor.contiguous().view(-1))])
 
 
 def bag(block: Tensor) -> Tensor:
@@ -116,8 +96,8 @@ def unmasked(x: Tensor, *, narrow: bool = False) -> Tensor:
     Values that came from a `narrow` format cannot lie beyond fp32's lowest.
     """
     size = x.abs()
-    ordinary = size <= 3.38e38
-    return ordinary if narrow else ordinary | ((size >= 3.41e38) & (size < 1.79e308))
+    ordinary = size <= MASKS[0]
+    return ordinary if narrow else ordinary | ((size >= MASKS[1]) & (size < MASKS[2]))
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Single compiled passes for what `sketch.py` and `waves.py` define, and torch takes many passes for.
+"""Single compiled passes for the scans, which take torch many.
 
 `data` holds bytes, since weights that are mapped from a file can start at any address. A last row that
 is short counts as padded with zeros.
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from precaudit.numerics.compiling import compiled, summing
-from precaudit.numerics.sketch import BAG_FACTORS, BUCKETS, WIDTH
+from precaudit.numerics.sketch import BAG_FACTORS, WIDTH
 
 _FIRST = BAG_FACTORS[0]
 _TILE = 1024
@@ -79,16 +79,6 @@ def term(values: Any, weights: Any) -> Any:
 
 
 @compiled
-def folded(sums: Any, signs: Any) -> Any:
-    """The sketch, from the sum of its terms."""
-    found = np.zeros(2 * BUCKETS)
-    for k in range(2):
-        for j in range(WIDTH):
-            found[k * BUCKETS + j % BUCKETS] += sums[k, j] * signs[j, k] * 0.5**0.5
-    return found
-
-
-@compiled
 def digest(rows: Any, columns: Any, factors: Any) -> int:
     """The digest, from the sums of words."""
     total = 0
@@ -151,6 +141,21 @@ def moments(values: Any, weights: Any) -> Any:
         total, squares = total + x, squares + x * x
         products, weight_squares = products + x * w, weight_squares + w * w
     return np.array((total, squares, products, weight_squares))
+
+
+@summing
+def whole_error(real: Any, true: Any) -> tuple[float, float, float, float]:
+    """The sums of the squares of the errors and of the real values, and the largest size of each."""
+    error = size = 0.0
+    worst = largest = np.int64(0)
+    for j in range(len(real)):
+        x = np.float64(real[j])
+        gap = x - true[j]
+        error, size = error + gap * gap, size + x * x
+        # Sizes are ordered as their bits are, and only a maximum of integers gets vector instructions.
+        worst = max(worst, np.float64(abs(gap)).view(np.int64))
+        largest = max(largest, np.float64(abs(x)).view(np.int64))
+    return error, size, np.int64(worst).view(np.float64), np.int64(largest).view(np.float64)
 
 
 @compiled

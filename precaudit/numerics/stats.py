@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from precaudit import _torch
 from precaudit.numerics.formats import Format
 from precaudit.numerics.rounding import ulp
 
@@ -15,7 +16,7 @@ def norms(rows: Tensor) -> Tensor:
     """The L2 norm of each row, also where the squares would overflow or vanish."""
     found = torch.linalg.vector_norm(rows, dim=-1)
     if rows.is_cpu:
-        values = found.numpy(force=True)
+        values = _torch.as_array(found.detach())
         doubtful = ~((values > 1e-140) & (values < 1e140))
         if not doubtful.any() or not rows[torch.as_tensor(doubtful, device="cpu")].any():
             return found
@@ -30,7 +31,7 @@ def ratio(top: Tensor, bottom: Tensor) -> Tensor:
 
 def sorted_rows(rows: Tensor) -> Tensor:
     # NumPy's vectorised sort is several times faster than torch's, which also tracks indices.
-    return torch.from_numpy(np.sort(rows.numpy())) if rows.is_cpu else rows.sort().values
+    return torch.from_numpy(np.sort(_torch.as_array(rows))) if rows.is_cpu else rows.sort().values
 
 
 def error_columns(

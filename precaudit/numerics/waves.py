@@ -20,6 +20,7 @@ COUNT = 4
 """Waves of a tensor. Each is stored as two reals: first all real parts, then all imaginary ones."""
 TURN = 1 << 31
 """Phases are whole numbers modulo this. In floating point, a large index would lose the phase's digits."""
+_WAVES = np.arange(COUNT)
 
 
 @cache
@@ -65,6 +66,7 @@ def from_products(products: np.ndarray) -> np.ndarray:
 
     They are scaled so that their norm estimates the tensor's.
     """
-    by_row = as_complex(products)
-    waves = np.diagonal(by_row[:COUNT] + 1j * by_row[COUNT:])
-    return as_reals(waves) / COUNT**0.5
+    cosines, sines = _WAVES, _WAVES + COUNT
+    real = products[cosines, cosines] - products[sines, sines]
+    imaginary = products[cosines, sines] + products[sines, cosines]
+    return np.concatenate([real, imaginary]) / COUNT**0.5

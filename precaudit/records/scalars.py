@@ -10,7 +10,6 @@ Runs whose hidden numbers differ are `undetermined`, unless another input shows 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from precaudit.numerics import digests
 from precaudit.numerics.formats import FP16, FP32, Format
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Phase, is_a_launch
+from precaudit.records.plain import altered
 
 GIVEN = "given"
 """Until a trace is sealed, a node with this `output` has as its arguments the numbers that Python read."""
@@ -45,7 +45,7 @@ def without_data(nodes: Nodes, data: Collection[int], summarised: Collection[int
     reads = {key: node for key, node in nodes.items() if _is_read(node) and node.inputs[0] in data}
     found = {key: node for key, node in nodes.items() if not _is_read(node)}
     for key in _sources(nodes, reads.values(), data):
-        found[key] = replace(found[key], arguments=(READ,))
+        found[key] = altered(found[key], arguments=(READ,))
     slots = _with_data(nodes, reads, summarised)
     _hide(found, slots, with_digest=True)
     # No index is a setting, and nothing need show where a list of labels came from.
@@ -145,4 +145,4 @@ def _hide(nodes: Nodes, slots: dict[Slot, float], *, with_digest: bool) -> None:
     for key, hidden in slots:
         node = nodes[key]
         arguments = tuple((name, text if name == hidden else value) for name, value in node.arguments)
-        nodes[key] = replace(node, arguments=arguments, divisor=None)
+        nodes[key] = altered(node, arguments=arguments, divisor=None)

@@ -19,7 +19,6 @@ The index of an op's worst element is often a token or a label, so a file has it
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from precaudit.numerics import digests, waves
 from precaudit.records import scalars
 from precaudit.records.graph import Argument, Node, Role
 from precaudit.records.ops import Bound, ErrorStats, OpRecord
+from precaudit.records.plain import altered
 from precaudit.records.soundness import soundness
 from precaudit.records.trace import Step
 from precaudit.records.values import WHOLE, Array, Kind, Observation, Value
@@ -56,22 +56,22 @@ def sealed(
         value = seen.value
         if seen.kind is Kind.BOUNDARY and seen.node not in derived:
             if _width(value) > FEW:
-                found.append(replace(seen, value=replace(value, positions=None)))
+                found.append(altered(seen, value=altered(value, positions=None)))
         elif value.sealed or value.real is None or not (seen in stores or _is_data(seen, derived, copies)):
             found.append(seen)
         elif seen.kind is Kind.INPUT:
             call, training = calls[seen.site.step, seen.call], steps[seen.site.step].backward
             value = _sealed(value, _widest(seen, call, derived))
-            found.append(replace(seen, value=replace(value, positions=_positions(seen, call, training))))
+            found.append(altered(seen, value=altered(value, positions=_positions(seen, call, training))))
         else:
-            found.append(replace(seen, value=_sealed(value, None)))
+            found.append(altered(seen, value=_sealed(value, None)))
     # A tensor that is one float is how a setting is kept.
     data = {key for key in holding - derived if nodes[key].shape or _is_discrete(nodes[key].dtype)}
     nodes = _without_tokens(nodes, (seen.node for call in calls.values() for seen in call), data)
     for key, node in nodes.items():
         # Digests of a sequence as it grows would give away a training step's tokens one by one.
         if node.role is Role.MOVE and node.digest is not None and steps[node.site.step].backward:
-            nodes[key] = replace(node, digest=None)
+            nodes[key] = altered(node, digest=None)
     summarised = {index for index, step in enumerate(steps) if step.summarised}
     return found, scalars.without_data(nodes, data, summarised)
 
@@ -86,13 +86,13 @@ def without_indices(op: OpRecord) -> OpRecord:
         return op
 
     def stats(found: ErrorStats) -> ErrorStats:
-        return replace(found, worst_index=())
+        return altered(found, worst_index=())
 
     def bound(found: Bound | None) -> Bound | None:
-        return found and replace(found, index=())
+        return found and altered(found, index=())
 
     total = op.total and stats(op.total)
-    return replace(op, own=stats(op.own), total=total, bound=bound(op.bound), estimate=bound(op.estimate))
+    return altered(op, own=stats(op.own), total=total, bound=bound(op.bound), estimate=bound(op.estimate))
 
 
 def _is_data(seen: Observation, derived: set[int], copies: set[int]) -> bool:
@@ -112,7 +112,7 @@ def _derived(nodes: Nodes) -> set[int]:
     """The nodes that depend on a parameter or a buffer, or on another rank."""
     found: set[int] = set()
     for key, node in nodes.items():
-        if node.role is Role.STATE or node.site.op.startswith("c10d.") or not found.isdisjoint(node.inputs):
+        if not found.isdisjoint(node.inputs) or node.role is Role.STATE or node.site.op.startswith("c10d."):
             found.add(key)
     return found
 
@@ -121,6 +121,8 @@ def _copies(nodes: Nodes, stores: Collection[int | None] = ()) -> set[int]:
     """The nodes that hold elements of sources or of `stores`, with no arithmetic or rounding."""
     found = set()
     for key, node in nodes.items():
+        if node.role is Role.COMPUTE and key not in stores:
+            continue
         given = [nodes[earlier] for earlier in node.inputs if earlier in found]
         widened = node.role is Role.CAST and all(
             _is_discrete(n.dtype) or node.dtype == "float64" for n in given
@@ -135,10 +137,12 @@ def _holding(nodes: Nodes) -> set[int]:
     """The copies, and the nodes that hold elements of one rounded, or beside other things."""
     holding = _copies(nodes)
     for key, node in nodes.items():
+        if node.role not in (Role.MOVE, Role.CAST):
+            continue
         given = [nodes[earlier] for earlier in node.inputs if earlier in holding]
         if node.role is Role.MOVE:  # an index is not among what is moved
             given = [each for each in given if _is_discrete(each.dtype) == _is_discrete(node.dtype)]
-        if given and node.role in (Role.MOVE, Role.CAST):
+        if given:
             holding.add(key)
     return holding
 
@@ -191,7 +195,7 @@ def _sealed(value: Value, key: Value | None) -> Value:
         return waves.first_only(array) if array is not None and placed else None
 
     placed = value.numel > FEW and (_width(value) > 1 or value.numel > WHOLE)
-    return replace(
+    return altered(
         value,
         sealed=True,
         real=whole(value.real),
@@ -273,7 +277,7 @@ def _without_tokens(nodes: Nodes, arguments: Iterable[int | None], data: set[int
             chosen.add(key)
         if key in given or (node.role is Role.CONSTANT and node.shape):
             hidden = tuple((name, _hidden(x) if name in _FILLS else x) for name, x in node.arguments)
-            found[key] = replace(node, arguments=hidden)
+            found[key] = altered(node, arguments=hidden)
         elif node.escaped is not None and key in chosen:
             found[key] = _without_value(node)
     return found
@@ -281,7 +285,7 @@ def _without_tokens(nodes: Nodes, arguments: Iterable[int | None], data: set[int
 
 def _without_value(read: Node) -> Node:
     assert read.escaped is not None
-    return replace(read, escaped=None, digest=_digest(read.escaped[0]))
+    return altered(read, escaped=None, digest=_digest(read.escaped[0]))
 
 
 def _is_integer(node: Node) -> bool:

@@ -148,6 +148,9 @@ def soundness_of(inside: Inside) -> Soundness:
 
 
 def soundness(op: OpRecord) -> Soundness:
+    bound = op.bound
+    if bound and bound.worst_case <= 1 and bound.probable <= 1 and op.inside is None and not op.symptoms.lost:
+        return Soundness.SOUND  # as nearly all are, and a report asks for each several times
     return judge(op).soundness
 
 
@@ -168,7 +171,8 @@ def attributed(op: OpRecord) -> OpRecord:
     if get_format(op.dtype).precision >= FP32.precision and op.bound and op.bound.probable <= 1:
         return op
     bound = op.bound or op.estimate
-    return replace(op, split=split.with_order_up_to(op.norm * most_by_order(bound.terms if bound else 256)))
+    divided = split.with_order_up_to(op.norm * most_by_order(bound.terms if bound else 256))
+    return op if divided is split else replace(op, split=divided)
 
 
 def is_torchs_own(op: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from precaudit.rules.repeats.state import State
 
 BEFORE = "<state of the kernel>"
 """An extra argument of another library's op: the `State` from before the real call."""
+
+Places = list[tuple[str, int | list[int | None]]]
+"""For each argument of a call that holds tensors, their positions among all of its tensors."""
 
 
 class Signature:
@@ -63,11 +67,11 @@ class Call:
 
     @classmethod
     def bind(cls, func: _torch.OpOverload, args: Any, kwargs: dict[str, Any] | None = None) -> "Call":
-        op = signature(func)
-        named = dict(zip(op.positional, args, strict=False))
-        if kwargs:
-            named.update(kwargs)
-        return cls(op, named)
+        return cls.of(signature(func), args, kwargs or {})
+
+    @classmethod
+    def of(cls, op: Signature, args: Any, kwargs: dict[str, Any]) -> "Call":
+        return cls(op, dict(zip(op.positional, args, strict=False)) | kwargs)
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name] if name in self.args else self.op.defaults[name]
@@ -90,20 +94,35 @@ class Call:
                 args[name] = map_tensors(convert, args[name])
         return Call(self.op, args, self.read, self.copied)
 
+    def on_the_host(self) -> "Call":
+        """The same call for the CPU, with copies of the tensors that are elsewhere."""
+        args = {
+            name: map_tensors(Tensor.cpu, value) if tensors_in(value) else value
+            for name, value in self.args.items()
+        }
+        if isinstance(args.get("device"), torch.device):
+            args["device"] = torch.device("cpu")
+        return Call(self.op, args, self.read, copied=True)
+
     def results(
         self, returned: Any, names: Sequence[str | None], changed: Sequence[str]
     ) -> dict[str, Tensor]:
         """By name, the tensors that this call returned, and those among its arguments that it `changed`."""
         if not changed and isinstance(returned, Tensor):
             return {names[0] or "_0": returned}
-        values = returned if len(self.op.returns) > 1 and returned is not None else (returned,)
-        pairs = [(name or f"_{i}", value) for i, (name, value) in enumerate(zip(names, values, strict=False))]
+        pairs = []
+        if returned is not None:
+            values = returned if len(self.op.returns) > 1 else (returned,)
+            pairs = [
+                (name or f"_{i}", value) for i, (name, value) in enumerate(zip(names, values, strict=False))
+            ]
         found = {}
-        for name, value in (*pairs, *((name, self.args.get(name)) for name in changed)):
+        for name, value in (*pairs, *zip(changed, map(self.args.get, changed), strict=True)):
             items = tensors_in(value)
-            found.update(
-                {name: items[0]} if len(items) == 1 else {f"{name}[{i}]": t for i, t in enumerate(items)}
-            )
+            if len(items) == 1:
+                found[name] = items[0]
+            else:
+                found |= {f"{name}[{i}]": item for i, item in enumerate(items)}
         return found
 
     def tensors(self) -> list[Tensor]:
@@ -116,6 +135,26 @@ class Call:
                     found += tensors_in(value)
             self._tensors = found
         return self._tensors
+
+    def places(self) -> Places:
+        places: Places = []
+        position = count()
+        for name in self.op.tensors:
+            value = self.args.get(name)
+            if isinstance(value, Tensor):
+                places.append((name, next(position)))
+            elif isinstance(value, (list, tuple)):
+                places.append((name, [None if item is None else next(position) for item in value]))
+        return places
+
+    def with_tensors(self, places: Places, tensors: list[Tensor]) -> "Call":
+        """The same call with these in place of its `tensors()`."""
+        args = dict(self.args)
+        for name, at in places:
+            args[name] = tensors[at] if type(at) is int else [i if i is None else tensors[i] for i in at]  # type: ignore[union-attr]
+        call = Call(self.op, args, self.read, self.copied)
+        call._tensors = tensors
+        return call
 
     def with_state(self) -> "Call":
         """The call with the present state of its kernel, from which every later `run` starts."""
@@ -152,9 +191,11 @@ def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    found: list[Tensor] = []
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+        for item in value:
+            found += (item,) if isinstance(item, Tensor) else tensors_in(item)
+    return found
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -163,6 +204,7 @@ def is_inexact(tensor: Tensor) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+@cache
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of a shadow."""
     return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype

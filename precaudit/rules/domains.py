@@ -6,7 +6,7 @@ the real value is not, so on a GPU it is brought into range first, and a flag sa
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.rules.call import Call, Signature
+from precaudit.rules.call import Call, Signature, tensors_in
 
 Confine = Callable[[Call], dict[str, Any]]
 """Gives the arguments that have a range, inside it."""
@@ -116,6 +116,17 @@ def confined(call: Call, is_real: Callable[[str], bool] = lambda name: False) ->
         pairs = zip(value, call[name], strict=True) if isinstance(value, list) else [(value, call[name])]
         flags += [(inside != given).any() for inside, given in pairs if inside is not given]
     return call.replace(**changes), flags
+
+
+def addressing(call: Call, written: Sequence[str]) -> list[str]:
+    """The arguments that are only read, and that `addresses` holds for."""
+    op, found = call.op, []
+    for name in op.tensors:
+        if name not in written and (name in _LAYOUTS or op.namespace != "aten"):
+            given = tensors_in(call.args.get(name))
+            if given and all(addresses(op, name, tensor) for tensor in given):
+                found.append(name)
+    return found
 
 
 def addresses(op: Signature, name: str, tensor: Tensor) -> bool:

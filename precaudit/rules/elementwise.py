@@ -9,12 +9,11 @@ from precaudit.rules.registry import Results, Rule, Scale
 from precaudit.rules.sampling import (
     SAMPLE,
     SMALL,
-    Comb,
     Grid,
     Piece,
     Selector,
     broadcast_cut,
-    comb_step,
+    comb_of,
     is_dense,
     share_out,
 )
@@ -46,7 +45,7 @@ def sample(call: Call) -> list[Piece] | None:
     ):
         if first.numel() <= SMALL:
             return None
-        selector = Comb(comb_step(first.numel()), first.stride())
+        selector = comb_of(first)
         return [Piece(dict.fromkeys(shaped, selector), {"*": selector})]
     shape = torch.broadcast_tensors(*shaped.values())[0].shape
     if shape.numel() <= SMALL:

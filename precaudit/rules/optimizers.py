@@ -45,20 +45,21 @@ def _fused(call: Call) -> Any:
     if "state_steps" in args:
         args["state_steps"] = [step.float() for step in args["state_steps"]]
     # They walk memory in order, so every tensor needs the layout of the parameter.
-    like = args["self"][0]
-    strays = {
-        name: args[name][0]
-        for name in call.op.written
-        if name != "state_steps" and args[name] and args[name][0].stride() != like.stride()
-    }
-    args |= {name: [torch.empty_like(like).copy_(stray)] for name, stray in strays.items()}
+    strays = []
+    for name in call.op.written:
+        if name != "state_steps":
+            args[name] = list(args[name])
+            for i, (tensor, like) in enumerate(zip(args[name], args["self"], strict=False)):
+                if tensor.stride() != like.stride():
+                    args[name][i] = torch.empty_like(like).copy_(tensor)
+                    strays.append((tensor, args[name][i]))
     getattr(torch.ops.aten, call.op.base).default(**args | {"lr": float(args["lr"])})
-    for name, stray in strays.items():
-        stray.copy_(args[name][0])
+    for stray, copy in strays:
+        stray.copy_(copy)
 
 
 def _unscale(call: Call) -> None:
-    call["self"][0].mul_(call["inv_scale"].view(()))
+    torch.ops.aten._foreach_mul_.Tensor(call["self"], call["inv_scale"].view(()))
 
 
 def _sample_gradient(call: Call) -> Any:

@@ -32,7 +32,7 @@ class Scale(NamedTuple):
     """How many intermediates of that magnitude a kernel may round to the result's format."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """Every part is optional: an op without a rule is replayed whole on fp64 arguments."""
 

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -18,6 +18,8 @@ WORK = 1 << 16
 """Input elements to aim for behind a sample, where each output reads many."""
 
 ALL = slice(None)
+Locator = Callable[[Any], tuple[Any, ...]]
+"""Gives the index in the whole of the element at a position in the flattened sample."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,16 +31,14 @@ class Grid:
     def __call__(self, tensor: Tensor) -> Tensor:
         return tensor[self.slices] if self.slices else tensor
 
-    def locate(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
-        """The index in the whole of the element at `position` in the flattened sample."""
-        if not self.slices and len(shape) <= 2:
-            return divmod(position, shape[1]) if len(shape) == 2 else (position,) * len(shape)
-        index = []
+    def locator(self, shape: Sequence[int]) -> Locator:
+        axes, inner = [], 1
         for dim in reversed(range(len(shape))):
             chosen = range(shape[dim])[self.slices[dim] if dim < len(self.slices) else ALL]
-            position, i = divmod(position, len(chosen))
-            index.append(chosen[i])
-        return tuple(reversed(index))
+            axes.append((chosen.start, chosen.step, inner, len(chosen)))
+            inner *= len(chosen)
+        axes.reverse()
+        return lambda position: tuple([start + step * (position // per % n) for start, step, per, n in axes])
 
     def key(self) -> tuple[Any, ...]:
         return tuple([(s.start or 0, s.stop or 0, s.step or 1) for s in self.slices])
@@ -50,18 +50,19 @@ class Comb:
 
     step: int
     strides: tuple[int, ...]
+    count: int
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        count = (tensor.numel() - 1) // self.step + 1
         if tensor.stride() == self.strides:
-            return tensor.as_strided((count,), (self.step,))
-        return tensor[self.locate(torch.arange(count, device=tensor.device), tensor.shape)]
+            return tensor.as_strided((self.count,), (self.step,))
+        return tensor[self.locator(tensor.shape)(torch.arange(self.count, device=tensor.device))]
 
-    def locate(self, position: Any, shape: Sequence[int]) -> tuple[Any, ...]:
-        offset = position * self.step
-        return tuple(
-            [offset // (stride or 1) % size for size, stride in zip(shape, self.strides, strict=True)]
+    def locator(self, shape: Sequence[int]) -> Locator:
+        step, axes = (
+            self.step,
+            [(stride or 1, size) for stride, size in zip(self.strides, shape, strict=True)],
         )
+        return lambda position: tuple([position * step // stride % size for stride, size in axes])
 
     def key(self) -> tuple[Any, ...]:
         return self.step, self.strides
@@ -76,8 +77,9 @@ class Picked:
     def __call__(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1)[self.positions.to(tensor.device)]
 
-    def locate(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
-        return WHOLE.locate(int(self.positions[position]), shape)
+    def locator(self, shape: Sequence[int]) -> Locator:
+        index_of = WHOLE.locator(shape)
+        return lambda position: index_of(int(self.positions[position]))
 
     def key(self) -> tuple[Any, ...]:
         return (zlib.crc32(self.positions.contiguous().numpy().data),)
@@ -163,10 +165,16 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def comb_of(tensor: Tensor, step: int | None = None) -> Comb:
+    """For a tensor without gaps."""
+    step = step or comb_step(tensor.numel())
+    return Comb(step, tensor.stride(), (tensor.numel() - 1) // step + 1)
+
+
 def sample_of(tensor: Tensor) -> Selector:
     """A sample of one tensor."""
     if tensor.numel() <= SMALL:
         return WHOLE
     if is_dense(tensor):
-        return Comb(comb_step(tensor.numel()), tensor.stride())
+        return comb_of(tensor)
     return Grid(tuple(share_out(tensor.shape, SAMPLE)))

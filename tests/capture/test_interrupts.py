@@ -8,7 +8,7 @@ from common import data, fit, net
 
 import precaudit
 from precaudit.capture.long_runs import finite
-from precaudit.capture.record import builder
+from precaudit.capture.measure import ledger
 from precaudit.capture.scan import summaries
 from precaudit.capture.shadow import memory
 
@@ -44,7 +44,7 @@ def signal_once_in(monkeypatch, owner, name):
     ("owner", "name"),
     [
         (memory, "store"),
-        (builder, "tally"),
+        (ledger, "tally"),
         (summaries.Summaries, "summarise"),
         (memory.ShadowMemory, "_forget"),
     ],
@@ -63,7 +63,7 @@ def test_in_a_trace(owner, name, monkeypatch):
 def test_in_the_guards_check(monkeypatch):
     model = net()
     with precaudit.guard(model, quiet=True), pytest.raises(Preempted):
-        signal_once_in(monkeypatch, finite, "_values")
+        signal_once_in(monkeypatch, finite._torch, "are_ordinary")
         fit(model, data(), steps=3)
 
 

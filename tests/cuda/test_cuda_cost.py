@@ -82,9 +82,6 @@ def test_a_collective_does_not_make_the_host_wait(group):
 
 
 def test_the_benchmark_times_a_step(monkeypatch, capsys):
-    if standin.install():  # it keeps no account of memory
-        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
-        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1)
     monkeypatch.setattr(benchmark, "ROUNDS", 1)
     tiny = {"tiny": lambda: cuda_models.transformer(1, 32, 50, (2, 8))}
     assert benchmark.table(tiny, benchmark.RATIOS, benchmark.ratios)

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import numpy as np
 import pytest
@@ -12,16 +12,20 @@ import torch
 import torch.nn.functional as F
 from cuda_kit import reasons, standin_only
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture.devices import staging
-from precaudit.capture.measure import deferred, reference, watching
+from precaudit.capture.dispatch import plan
+from precaudit.capture.measure import ledger, reference, trial
 from precaudit.capture.record import builder
-from precaudit.capture.scan import scans, summaries, whole
+from precaudit.capture.scan import elements, summaries, whole
+from precaudit.numerics.rounding import difference
+from precaudit.numerics.stats import ratio
 
 pytestmark = pytest.mark.cuda
 
-LIMITS = (deferred, "MOST"), (summaries, "SENT_WHOLE"), (watching, "SENT_WHOLE"), (builder, "_LONGEST_SENT")
+LIMITS = (trial, "MOST_SENT"), (summaries, "SENT_WHOLE"), (whole, "SENT_WHOLE"), (ledger, "_LONGEST_SENT")
 """The sizes up to which work is done on the host."""
 
 
@@ -83,8 +87,9 @@ def test_the_records_are_those_of_the_cpu(where, dtype, options, monkeypatch):
         monkeypatch.setattr(reference, "is_unusual", lambda error, fmt: True)
         for module, name in LIMITS:
             monkeypatch.setattr(module, name, 1 << 30 if where == "on the host" else 256)
-        for module in (watching, scans):
-            monkeypatch.setattr(module, "_CHUNK", 10_000)
+        for module in (whole, elements):
+            monkeypatch.setattr(module, "_GPU_CHUNK", 10_000)
+        monkeypatch.setattr(plan, "_plans", {})
     found, expected = figures("cuda", dtype, **options), figures("cpu", dtype, **options)
     pairs = {key: (found.get(key), expected.get(key)) for key in found | expected}
     differing = {key: pair for key, pair in pairs.items() if not agree(*pair)}
@@ -106,11 +111,13 @@ def test_the_records_are_those_of_the_cpu(where, dtype, options, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_watch_gives_the_error_of_the_whole(real, true, dtype, monkeypatch):
-    monkeypatch.setattr(watching, "SENT_WHOLE", 0)
+def test_a_scan_gives_the_error_of_the_whole(real, true, dtype, monkeypatch):
+    monkeypatch.setattr(whole, "SENT_WHOLE", 0)
     real, true = torch.tensor(real, dtype=dtype), torch.tensor(true, dtype=torch.float64)
-    found = watching.Watch(real.cuda(), true.cuda(), staging.Staging()).result()
-    assert found[:3] == pytest.approx(whole.measure(real, true)[:3])
+    found, expected = whole.measure(real.cuda(), true.cuda()), whole.measure(real, true)
+    assert tree_leaves(astuple(found)) == pytest.approx(tree_leaves(astuple(expected)), nan_ok=True)
+    errors, sizes = difference(real.double(), true).abs(), real.double().nan_to_num(0, 0, 0).abs()
+    assert found.peak == ratio(errors.max(), sizes.max()) and found.largest == sizes.max()
 
 
 def test_copies_keep_the_values_from_when_they_were_taken():

@@ -1,6 +1,5 @@
 """Each way in which a shadow could hurt a run on a GPU, or go wrong there without a word."""
 
-import copy
 import gc
 import os
 import weakref
@@ -28,7 +27,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import precaudit
-from precaudit.capture import session
 from precaudit.records.graph import Taint
 
 pytestmark = pytest.mark.cuda
@@ -231,69 +229,7 @@ def test_a_forked_loader_asks_for_no_stream(monkeypatch):
         assert list(loader) == [[1, 1]]
 
 
-# ---- Memory
-
-
-class Full(TorchDispatchMode):
-    """Below the tracer, a device on which an op finds no memory while a shadow is alive."""
-
-    def __init__(self, op, late=True):
-        super().__init__()
-        self.op, self.late, self.shadow = op, late, lambda: None
-
-    def fill_with_the_shadow_of(self, tensor):
-        self.shadow = weakref.ref(session.active().provenance.memory.state(tensor).buffer.data)
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        fails = func.overloadpacket is self.op and self.shadow() is not None
-        result = None if fails and not self.late else func(*args, **(kwargs or {}))
-        if fails:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return result
-
-
-@pytest.mark.parametrize("name", ["exp", "rand_like", "empty_like"])
-def test_the_shadows_give_way_to_an_op_that_finds_no_memory(name):
-    def work(x):
-        torch.manual_seed(0)
-        return getattr(torch, name)(x)
-
-    source = torch.randn(64, device="cuda")
-    with Full(getattr(torch.ops.aten, name)) as full, precaudit.trace(quiet=True) as run:
-        x = source / 3
-        full.fill_with_the_shadow_of(x)
-        found = work(x)
-        precaudit.watch("later", x * 2)
-    assert name == "empty_like" or found.equal(work(x))
-    assert all("ran out of memory" in reason for reason in reasons(run)) and reasons(run)
-    assert run.record.observations[-1].taint & Taint.UNAUDITED
-
-
-@standin_only  # cuDNN has another op
-@pytest.mark.parametrize("late", [False, True], ids=["at_once", "after_writing"])
-def test_running_statistics_are_never_updated_twice(late):
-    norm, x = nn.BatchNorm1d(4, momentum=0.5).cuda(), torch.ones(8, 4, device="cuda")
-    with Full(torch.ops.aten.native_batch_norm, late) as full, precaudit.trace(quiet=True):
-        full.fill_with_the_shadow_of(other := x / 3)
-        with pytest.raises(torch.OutOfMemoryError) if late else nullcontext():
-            norm(x)
-    assert norm.running_mean.tolist() == [0.5] * 4 and other.is_cuda
-
-
-@standin_only
-@pytest.mark.parametrize("limit", [40_000, 80_000, 300_000])
-def test_no_memory_for_the_trace_raises_nothing(limit):
-    def work(model, tokens):
-        train(model, tokens, optimizer=torch.optim.AdamW(model.parameters()), dtype=torch.float16)
-        copy.deepcopy(model)
-        return token_loss(model, tokens).item()
-
-    model, tokens = transformer()
-    with standin.out_of_memory(limit), precaudit.trace(model, quiet=True) as run:
-        found = work(model, tokens)
-    assert found == work(*transformer())
-    assert not [finding for finding in run.findings if finding.severity == "error"]
-    assert str(run) and (limit > 40_000 or reasons(run))
+# ---- What a trace holds on to
 
 
 @both_devices

@@ -14,10 +14,8 @@ CPU = torch.device("cpu")
 
 
 def sketched(flat, offset=0):
-    sketcher = sketch.Sketcher(flat.device)
-    for row, block in sketch.blocks(flat, offset):
-        sketcher.add(sketch.term(row, block))
-    return sketcher.result()
+    terms = sum(sketch.term(row, block) for row, block in sketch.blocks(flat, offset))
+    return torch.from_numpy(sketch.folded(terms.numpy()))
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 1000])

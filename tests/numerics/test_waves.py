@@ -4,12 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from precaudit.capture.scan.waves import products
+from precaudit.capture.devices.staging import Staging
+from precaudit.capture.scan.elements import Elements
+from precaudit.capture.scan.twins import Twins
 from precaudit.numerics import waves
 
 
+def products(x):
+    found = Elements(x, Twins(), Staging()).wave_products()
+    return found and found()
+
+
 def waves_of(x):
-    return waves.as_complex(waves.from_products(products(x)[:-2].view(8, 8).numpy()))
+    return waves.as_complex(waves.from_products(products(x)[0]))
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 3, 4, 5), (600, 300)])
@@ -40,4 +47,4 @@ def test_a_broadcast_vector_s_waves_follow_from_its_own():
 
 def test_masked_elements_count_as_zero():
     x = torch.tensor([1.0, float("nan"), -float("inf"), 2.0])
-    assert torch.equal(products(x), products(torch.tensor([1.0, 0.0, 0.0, 2.0])))
+    np.testing.assert_equal(products(x), products(torch.tensor([1.0, 0.0, 0.0, 2.0])))

@@ -48,7 +48,8 @@ def write(tmp_path, graph, backend, cotangents=None, **options):
     with precaudit.trace(quiet=True, keep_mb=64) as run:
         torch.ones(1)
         builder = active().builder
-        keep_graph(builder, builder.next_node - 1, *graph, cotangents, backend, **options)
+        key = builder.next_node - 1
+        keep_graph(builder.keeper, builder.node(key).site, key, *graph, cotangents, backend, **options)
     run.save(tmp_path / "run.precaudit")
     record = precaudit.load(tmp_path / "run.precaudit").record
     return Reproducers(record).of_origin(record.ops[0].site, "b").write(tmp_path / "repro.py")

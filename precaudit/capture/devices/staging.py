@@ -6,8 +6,9 @@ is sent whole, on the stream that filled it, so no stream reads what another wro
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ _FIRST, _LARGEST = 1 << 16, 1 << 22
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """Dtypes of one size share a buffer, and a kernel."""
 
+Found = TypeVar("Found")
+
 
 class _Buffer:
     """Memory on a device, and its twin on the host."""
@@ -34,13 +37,16 @@ class _Buffer:
             except RuntimeError:  # a copy to ordinary memory waits, but is right
                 self.host = torch.empty(count, dtype=word, device="cpu")
         self.stream, self.size, self.used = stream, count, 0
+        self.packed = 0
+        self.as_dtype = {word: self.host}
         self.queue: list[Tensor] = []
         """The vectors that belong at the end of the used part, and are not yet copied."""
 
     def pack(self) -> None:
         queue, self.queue = self.queue, []
         if queue:
-            torch.cat(queue, out=self.device[self.used - sum(map(len, queue)) : self.used])
+            torch.cat(queue, out=self.device[self.packed : self.used])
+            self.packed = self.used
 
     def send(self) -> None:
         with self.stream:
@@ -59,6 +65,8 @@ class Staging:
         """Whether the trace has met a GPU."""
         self._open: dict[Any, _Buffer] = {}
         self._queued: list[_Buffer] = []
+        self._current: dict[torch.device, torch.Stream] = {}
+        """Each device's stream, for the length of a block. Asking for it costs as much as a copy."""
         self._streams: set[torch.Stream] = set()
         self._arrivals: list[Callable[[], None]] = []
         self._depth = 0
@@ -69,32 +77,49 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if self._queued and not self._depth:
+        if self._current and not self._depth:
             self._pack()
 
     def take(self, tensor: Tensor) -> Tensor:
         """A host tensor that holds the present values after `wait`. Until then, only take views of it."""
         if tensor.is_cpu:
             return tensor.clone()
-        count, dtype, word = tensor.numel(), tensor.dtype, _WORDS[tensor.element_size()]
+        try:
+            return self._enqueue(tensor)
+        except torch.OutOfMemoryError:  # a copy of its own needs no buffer, but makes the host wait
+            return tensor.cpu()
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """`take` for a tensor that nothing will change, so that the host's own needs no copy."""
+        return tensor if tensor.is_cpu else self.take(tensor)
+
+    def _enqueue(self, tensor: Tensor) -> Tensor:
+        count, dtype, shape = tensor.numel(), tensor.dtype, tensor.shape
         if not count:
-            return torch.empty(tensor.shape, dtype=dtype, device="cpu")
-        tensor = tensor.resolve_conj().resolve_neg()
-        dense = is_dense(tensor)
-        vector = dense or tensor.dim() == 1
-        buffer = self._room(tensor.device, word, count, vector)
-        place = slice(buffer.used, buffer.used + count)
-        if vector:
-            self._queued += [] if buffer.queue else [buffer]
-            buffer.queue.append((tensor.as_strided((count,), (1,)) if dense else tensor).view(word))
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        if dtype.is_complex or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        vector: Tensor | None = tensor
+        strides: tuple[int, ...] = (1,)
+        if tensor.ndim != 1 and is_dense(tensor):
+            vector, strides = tensor.as_strided((count,), (1,)), tensor.stride()
+        elif tensor.ndim != 1:
+            vector, strides = None, _in_order(shape)
+        word = _WORDS[dtype.itemsize]
+        buffer = self._room(tensor.device, word, count, vector is not None)
+        start, buffer.used = buffer.used, buffer.used + count
+        if vector is None:
+            buffer.device.view(dtype).as_strided(shape, strides, start).copy_(tensor)
         else:
-            buffer.device[place].view(dtype).view(tensor.shape).copy_(tensor)
-        buffer.used += count
-        self.nbytes += count * word.itemsize
+            if not buffer.queue:
+                self._queued.append(buffer)
+            buffer.queue.append(vector if dtype is word else vector.view(word))
+        self.nbytes += count * dtype.itemsize
         if not self._depth:
             self._pack()
-        host = buffer.host[place].view(dtype)
-        return host.as_strided(tensor.shape, tensor.stride()) if dense else host.view(tensor.shape)
+        if dtype not in buffer.as_dtype:
+            buffer.as_dtype[dtype] = buffer.host.view(dtype)
+        return buffer.as_dtype[dtype].as_strided(shape, strides, start)
 
     def on_arrival(self, work: Callable[[], None]) -> None:
         """Have the next `wait` do some work on the copies, which then need not be kept."""
@@ -111,6 +136,7 @@ class Staging:
         """Let everything arrive, with one wait for each stream. It raises if a copy has failed."""
         buffers, streams, arrivals = self._open, self._streams, self._arrivals
         self._open, self._queued, self._streams, self._arrivals = {}, [], set(), []
+        self._current = {}
         for buffer in buffers.values():
             self.nbytes += buffer.host[buffer.used :].nbytes  # its copies hold all of it
             self._attempt(buffer.send)
@@ -123,7 +149,9 @@ class Staging:
 
     def _room(self, device: torch.device, word: torch.dtype, count: int, vector: bool) -> _Buffer:
         """Vectors are packed by one `cat`, so they have buffers of their own, with nothing in between."""
-        stream = self.include(device)
+        if device not in self._current:
+            self._current[device] = self.include(device)
+        stream = self._current[device]
         full = self._open.get(key := (stream, word, vector))
         if full is not None and full.used + count <= full.size:
             return full
@@ -135,7 +163,7 @@ class Staging:
         return buffer
 
     def _pack(self) -> None:
-        queued, self._queued = self._queued, []
+        queued, self._queued, self._current = self._queued, [], {}
         for buffer in queued:
             self._attempt(buffer.pack)
 
@@ -145,6 +173,22 @@ class Staging:
             work()
         except Exception as error:
             self._failure = self._failure or describe(error)
+
+
+@lru_cache(maxsize=1024)
+def _in_order(shape: torch.Size) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    return torch.empty(shape, device="meta").stride()
+
+
+def with_room(work: Callable[..., Found], *tensors: Tensor | None) -> Found:
+    """`work(*tensors)`, or the same on copies on the host if one of them is there or the device is full."""
+    if len({tensor.is_cpu for tensor in tensors if tensor is not None}) == 1:
+        with suppress(torch.OutOfMemoryError):
+            return work(*tensors)
+    distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
+    copies = {key: tensor.cpu() for key, tensor in distinct.items()}
+    return work(*map(copies.get, map(id, tensors)))
 
 
 @contextmanager

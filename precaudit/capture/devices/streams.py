@@ -48,7 +48,7 @@ class Devices:
         cached tables, or of samples that wait for their statistics. So under a trace, streams take turns.
         """
         for device, last in self._last.items():
-            current = torch.accelerator.current_stream(device)
+            current = torch.accelerator.current_stream(device.index)
             if current != last and not capturing():
                 current.wait_stream(last)
                 self._last[device], self._switched = current, True

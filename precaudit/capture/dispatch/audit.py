@@ -1,5 +1,6 @@
-"""Auditing one call of an op: its shadow, its own error and its nodes."""
+"""Auditing one call of an op: its shadow, its own error and its nodes. `finish` tells the whole story."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,29 +8,55 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.keep.suspects import Suspect
+from precaudit.capture.dispatch import notes
+from precaudit.capture.dispatch.plan import Outcome, Output, plan_for, scalar_arguments
+from precaudit.capture.keep import suspects
 from precaudit.capture.measure import reference
-from precaudit.capture.measure.choices import wrong_choices
 from precaudit.capture.measure.own_error import LookInside, OwnError
-from precaudit.capture.measure.watching import Watch
-from precaudit.capture.record.arguments import scalar_arguments
 from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import following, memory, steering
 from precaudit.capture.shadow.host_reads import HostReads, Returned
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import REINTERPRETED, Provenance
-from precaudit.capture.shadow.replay import Replay
-from precaudit.numerics import sketch
-from precaudit.records.graph import Argument, Role, Taint
+from precaudit.capture.shadow.replay import Operands, Replay
+from precaudit.records.graph import Role, Taint
 from precaudit.records.ops import Site
-from precaudit.rules import decisions
-from precaudit.rules.call import Call, is_inexact, tensors_in
+from precaudit.rules.call import Call, is_inexact
 from precaudit.rules.registry import Rule
-from precaudit.rules.sampling import SMALL
+
+Results = dict[str, Tensor]
+States = dict[str, StorageState]
 
 
 class Audit:
     """Made before the real op runs, and finished with what it returned."""
+
+    # Most calls keep these as they are, and it takes time to set them for each.
+    inputs: tuple[int, ...] = ()
+    """The nodes that it reads."""
+    taint = 0
+    exact = True
+    """No input differs from its shadow."""
+    answer: Any = None
+    """In a steered trace: the number that Python gets in place of the op's own."""
+    reads_floats = False
+    """Known only in a steered trace."""
+    own: OwnError | None = None
+    replay: Replay | None = None
+    """Like `own`, made early for an op that overwrites its inputs."""
+    replayed = False
+    """Its shadow op has run, in one piece with those of the other tensors in its lists."""
+    following: "following.Following | None" = None
+    patching = False
+    """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
+    reshaped = False
+    """Steering replaced its results, so nothing is left of the kernel's work to measure."""
+    asked: Call | None = None
+    """If the user asked to keep this call: with copies of its inputs, should it change any."""
+    _updates = False
+    """It changes values that were there, in place, so that rounding might swallow the change."""
+    _chose_wrongly = False
+    _returned: Returned | None = None
 
     def __init__(
         self,
@@ -40,73 +67,66 @@ class Audit:
         exhaustive: bool,
         look_inside: LookInside | None,
     ) -> None:
-        self.call, self.rule, self.site = call, rule, site
+        self.dispatched = self.call = call
+        self.rule, self.site = rule, site
         self.host_reads, self.exhaustive, self.look_inside = host_reads, exhaustive, look_inside
         self.provenance: Provenance = host_reads.provenance
-        self.written = rule.written(call)
-        self.states: dict[int, StorageState] = {}
-        self.inputs: tuple[int, ...] = ()
-        self.taint = 0
-        self._arguments: tuple[tuple[str, Argument], ...] = ()
-        self._returned: Returned | None = None
-        self.steered = self.provenance.steers(site)
-        self.answer: Any = None
-        """In a steered trace: the number that Python gets in place of the op's own."""
-        self.reads_floats = False
-        """Known only in a steered trace."""
-        self.given: list[Whole | Watch] = []
-        """The errors of the inputs that were watched."""
-        self.exact = True
-        """No input differs from its shadow."""
-        self.own: OwnError | None = None
-        self.replay: Replay | None = None
-        """Like `own`, made early for an op that overwrites its inputs."""
-        self.following: following.Following | None = None
-        self.patching = False
-        """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
-        self.reshaped = False
-        """Steering replaced its results, so nothing is left of the kernel's work to measure."""
-        self.suspect = Suspect(self.provenance.builder, call, rule, site)
+        self.steered = self.provenance.steered and self.provenance.steers(site)
+
+    # ---- Before the real op
 
     def prepare(self, drawing: bool) -> None:
         """Check the inputs, and copy whatever the op is about to overwrite."""
         rule, provenance = self.rule, self.provenance
-        call = self.call = rule.resolve(self.call) if rule.resolve else self.call
-        inputs: dict[int, None] = {}
-        unread = rule.overwrites + call.op.outs + (rule.ignores(call) if rule.ignores else ())
-        if rule.patches and rule.patches(call):
-            state = provenance.touch(call["self"])
-            self.patching, unread = state.patchy, (*unread, "self") if state.blank else unread
-        for name in call.op.tensors:
-            for tensor in tensors_in(call.args.get(name)):
-                if name in unread:
-                    state = provenance.touch(tensor)
-                    if name in self.written and not state.exact and memory.is_reinterpreted(tensor, state):
-                        provenance.builder.unaudited(self.site, REINTERPRETED)
-                else:
-                    state = provenance.read(tensor, self.site)
-                    if self.steered:
-                        self._steer_input(name, tensor, state)
-                    self.exact = self.exact and state.exact
-                    self.taint |= state.taint
-                    if state.whole is not None:
-                        self.given.append(state.whole)
-                    if state.node is not None:
-                        inputs[state.node] = None
-                self.states[id(tensor)] = state
-        self.inputs = tuple(inputs)
-        self.suspect.prepare(call)
-        self._arguments = scalar_arguments(call)
-        self._returned = self.host_reads.behind(self.site, self._arguments)
-        if not provenance.own_only and not drawing and self._has_levels():
-            self.following = following.Following(call, rule, self.site, self.states, provenance)
+        if rule.resolve:
+            self.call = rule.resolve(self.call)
+        call, keeper = self.call, provenance.builder.keeper
+        plan = self.plan = plan_for(call, rule, self.exhaustive)
+        has_levels = self._read_inputs()
+        if keeper.requests and keeper.is_asked_for(self.site):
+            self.asked = call.map(Tensor.clone) if plan.written else call
+        self._returned = self.host_reads.behind(self.site, plan.arguments)
+        if drawing:
+            return
+        if (has_levels or plan.may_quantise) and not provenance.own_only:
+            states = dict(zip(map(id, call.tensors()), self.states, strict=True))
+            self.following = following.Following(call, rule, self.site, states, provenance)
             self.inputs, self.taint = self.following.origin or (self.inputs, self.taint)
-        if self.written and not drawing:
-            self.own = self._new_own({})
-            if not provenance.own_only and not self._keeps_exact():
-                self.replay = self._new_replay()
-                if self._updates():
-                    self.own.keep_shadow(tensors_in(self.replay.wide["self"])[0])
+        if plan.written:
+            self._prepare_to_be_overwritten()
+
+    def _read_inputs(self) -> bool:
+        """Returns whether any of them holds quantised values."""
+        plan, provenance, tensors = self.plan, self.provenance, self.call.tensors()
+        reads, has_levels = plan.reads, False
+        inputs: dict[int, None] = {}
+        if plan.patches:
+            state = provenance.touch(self.call["self"])
+            self.patching = state.patchy
+            if state.blank:
+                reads = [is_read and name != "self" for is_read, name in zip(reads, plan.names, strict=True)]
+        self.states: list[StorageState] = []
+        self.given: list[Whole] = []
+        """The errors of the inputs that were scanned."""
+        for tensor, name, is_read in zip(tensors, plan.names, reads, strict=True):
+            if is_read:
+                state = provenance.read(tensor, self.site)
+                if self.steered:
+                    self._steer_input(name, tensor, state)
+                self.exact = self.exact and state.exact
+                self.taint |= state.taint
+                if state.whole is not None:
+                    self.given.append(state.whole)
+                if state.node is not None:
+                    inputs[state.node] = None
+            else:
+                state = provenance.touch(tensor)
+                if name in plan.written and not state.exact and memory.is_reinterpreted(tensor, state):
+                    provenance.builder.unaudited(self.site, REINTERPRETED)
+            has_levels = has_levels or state.levels is not None
+            self.states.append(state)
+        self.inputs = tuple(inputs)
+        return has_levels
 
     def _steer_input(self, name: str, tensor: Tensor, state: StorageState) -> None:
         self.reads_floats = self.reads_floats or is_inexact(tensor)
@@ -115,84 +135,176 @@ class Audit:
         elif name == "self" and self.call.op.base == "_amp_foreach_non_finite_check_and_unscale_":
             steering.mend_overflow(self.provenance, tensor, state)
 
+    def _prepare_to_be_overwritten(self) -> None:
+        plan, call = self.plan, self.call
+        self.own = OwnError(
+            plan.before.setup(call, {}), call, self.provenance.builder.ledger, self.look_inside
+        )
+        if plan.target is not None:
+            state = self.states[plan.target]
+            # A copy into a buffer that is filled piece by piece may land on whatever was in memory.
+            self._updates = not state.blank and not (state.patchy and self.rule.moves)
+        if self.provenance.own_only or self._stays_exact(plan.before):
+            return
+        self.replay = self._new_replay()
+        self.replay.protect()
+        if self._updates and plan.target is not None:
+            self.own.trial.keep_shadow(memory.resident(call.tensors()[plan.target], self.states[plan.target]))
+
     def draw_from_shadows(self) -> Tensor:
         """In place of the real op and of `finish`."""
-        real, shadow = steering.draw(self.call, self._new_replay().wide)
+        replay = self._new_replay()
+        replay.protect()
+        real, shadow = steering.draw(self.call, replay.widened())
         self.resync(real, None)
         if is_inexact(real) and shadow is not real and self.call.op.base != "bernoulli":
             memory.store(real, self.provenance.memory.state(real), shadow)
         return real
 
+    # ---- After the real op
+
     def finish(self, returned: Any) -> None:
-        rule, provenance = self.rule, self.provenance
-        results = rule.results(self.call, returned)
-        if isinstance(returned, bool) and not self.written:
-            if (self.steered or not self.exact) and not provenance.own_only:
-                true = self._new_replay().wide.run()
-                self.answer = true if self.steered else None
-                self.host_reads.decided(self.site, self.inputs, true if self.steered else returned, true)
-            return
+        rule, provenance, plan = self.rule, self.provenance, self.plan
+        resolved = self.call
+        results = rule.results(resolved, returned)
         if not results:
-            for tensor in self.call.tensors():
-                self.host_reads.left(tensor, self.site)
-            if self.steered and not self.exact and self.call.op.base == "_local_scalar_dense":
-                self.answer = steering.numbers(provenance, self.call["self"].reshape(()), self.site)
-            return
-        if self.steered and not self.exact and "self" in rule.sets_shape and not self.written:
-            shadows = reference.run_wide(self._new_replay().wide, rule, results, shadow=True)
+            return self._leave_for_python(returned)
+        if self.steered and not self.exact and "self" in rule.sets_shape and not plan.written:
+            shadows = reference.run_wide(self._new_replay().widened(), rule, results, shadow=True)
             self.reshaped = steering.reshape(results, shadows)
-        if rule.resolve and rule.moves:
-            _await_copy(self.call, results)
+        if rule.resolve and rule.moves and not plan.operands.on_cpu:
+            _await_copy(resolved, results)
         if rule.drawn:
-            self.call = self.call.replace(**rule.drawn(self.call, returned))
-        states = {name: provenance.memory.state(real) for name, real in results.items()}
-        own = None if self.patching or self.reshaped else self._measure(results)
-        shadows = {} if provenance.own_only else self._replay(results, states)
-        first = next(iter(results))
+            self.call = resolved.replace(**rule.drawn(resolved, returned))
+        outcome = plan.outcome(self.call, results)
+        states = dict(zip(results, map(provenance.memory.state, results.values()), strict=True))
+
+        # The op on the real inputs in fp64, for a sample. Mostly this only copies, and runs at the flush.
+        own = None
+        if outcome.recorded and not (self.patching or self.reshaped):
+            ledger = provenance.builder.ledger
+            own = self.own or OwnError(outcome.setup(self.call, results), self.call, ledger, self.look_inside)
+            own.evaluate(results, outcome.recorded, self._updates)
+
+        # The op on the shadows.
+        shadows = {} if provenance.own_only else self._replay(outcome, results, states)
         if self.following:
+            first = next(iter(results))
             self.following.finish(results[first], states[first])
-        arguments, read = self._arguments, self._returned.read if self._returned else None
-        if self.replay and self.replay.forced:
-            self.taint |= Taint.FORCED.value
-        roles = {name: self._role(name, real) for name, real in results.items()}
-        # A kernel's own draw, such as a dropout mask, comes first: its other results are computed from that.
-        for name in sorted(results, key=lambda name: roles[name] is not Role.DRAW) if rule.drawn else results:
-            real, state, role = results[name], states[name], roles[name]
-            key = provenance.wrote(
-                real, state, self.site, role, self.inputs, arguments, name, self.taint, read
-            )
-            self.suspect.nodes.append(key)
-            if role is Role.DRAW:
-                self.inputs = (*self.inputs, key)
-            if self.following and name == first:
-                self.following.written(real, state)
-            for flag in self.replay.flags if self.replay else ():
-                provenance.doubts.flag(flag, self.site, key)
-            if self._restored:
-                provenance.builder.fill_later(key, "restored", bool, True)
-            state.opaque = (
-                name[0] == "_" and not provenance.own_only and shadows.get(name) is None and is_inexact(real)
-            )
-            state.patchy = self.patching or (state.patchy and not memory.covers(real, state))
-            self._annotate(key, role, real, returned)
-            if name in shadows and (role is Role.DECISION or decisions.is_rounding(self.call.op)):
-                self._check_choices(key, name, results, shadows[name])
-            if role is not Role.DRAW and not is_inexact(real) and decisions.is_ranking(self.call.op):
-                self._note_ties(key, shadows.get(name, real))
-            if own and own.covers(name):
-                shadow = None if provenance.own_only else memory.peek(real, state)
-                state.whole = own.record(self.site, key, name, shadow, self.given)
-            elif (
-                self._is_recorded(name, real)
-                and self.call.get("output_mask") is None
-                and not (rule.outputs or self.patching or self.reshaped)
-            ):
+
+        # A node for each result, and its scan.
+        keys = []
+        for output in outcome.outputs:
+            name = output.name
+            real, state = results[name], states[name]
+            key = self._add_node(output, results, state, shadows, returned)
+            keys.append(key)
+            if own and name in own.covered:
+                shadow = None if provenance.own_only else memory.resident(real, state)
+                state.whole = own.add(self.site, key, name, shadow, self.given)
+                if state.whole is None and provenance.builder.windowed:
+                    notes.largest(provenance.builder, key, real)
+            elif own and output.is_recorded and not own.trial.optional:
                 provenance.builder.unaudited(self.site, f"its reference gives no result for {name}")
-        self.suspect.finish(own, returned, results, self.given, states[first].whole)
+        if own:
+            own.finish()
+
+        keeper = provenance.builder.keeper
+        if self.asked or keeper.watching:
+            subject = suspects.Subject(self.dispatched, self.asked or resolved, rule, returned, results)
+            suspects.consider(
+                keeper, self.site, tuple(keys), subject, own, bool(self.asked), self._chose_wrongly
+            )
         if self.steered:
             self._steer_results(results, states)
 
-    def _steer_results(self, results: dict[str, Tensor], states: dict[str, StorageState]) -> None:
+    def _leave_for_python(self, returned: Any) -> None:
+        """The op has given a number or a boolean, and no tensor."""
+        provenance, call = self.provenance, self.call
+        if isinstance(returned, bool) and not self.plan.written:
+            if (self.steered or not self.exact) and not provenance.own_only:
+                replay = self._new_replay()
+                true = provenance.room.fit(
+                    lambda on_host: replay.widened(on_host).run(), replay.operands.nbytes
+                )
+                self.answer = true if self.steered else None
+                self.host_reads.decided(self.site, self.inputs, true if self.steered else returned, true)
+            return
+        for tensor in call.tensors():
+            self.host_reads.left(tensor, self.site)
+        if self.steered and not self.exact and call.op.base == "_local_scalar_dense":
+            self.answer = steering.numbers(provenance, call["self"].reshape(()), self.site)
+
+    def _stays_exact(self, outcome: Outcome) -> bool:
+        """Whether the results equal their shadows without any need to compute them."""
+        return outcome.keeps_exact and self.exact and not (self._returned and self._returned.shadows)
+
+    def _new_replay(self) -> Replay:
+        restore = None
+        if self._returned and self._returned.shadows:
+            restore = partial(self.host_reads.with_shadows, returned=self._returned)
+        return Replay(self.call, self.rule, self.plan.operands, self.states, self.provenance.room, restore)
+
+    def _replay(self, outcome: Outcome, results: Results, states: States) -> Results:
+        """Give the results their shadows, and return those that were computed."""
+        rule = self.rule
+        if self.replayed:
+            for name in rule.follows:
+                if name in results:
+                    memory.follow(results[name], states[name])
+            return {}
+        if self.replay is None:
+            if outcome.keeps_exact and self._stays_exact(outcome):
+                for name, real in results.items():
+                    memory.follow(real, states[name])
+                return results
+            if rule.moves and rule.elementwise and not self.plan.written and self._shares(results, states):
+                return results
+            self.replay = self._new_replay()
+        return self.replay.run(results, states, self.exact)
+
+    def _shares(self, results: Results, states: States) -> bool:
+        """Let a copy or a cast have its input's shadow."""
+        ((name, real),) = results.items()
+        work = partial(memory.share, real, states[name], self.call["self"], self.states[0])
+        return work(False) if real.is_cpu else self.provenance.room.fit(work, real.nbytes)
+
+    def _add_node(
+        self, output: Output, results: Results, state: StorageState, shadows: Results, returned: Any
+    ) -> int:
+        provenance, builder, replay = self.provenance, self.provenance.builder, self.replay
+        name, role, behind = output.name, output.role, self._returned
+        real, forced = results[name], replay is not None and replay.forced
+        taint = self.taint | Taint.FORCED.value if forced else self.taint
+        arguments, read = self.plan.arguments, behind.read if behind else None
+        key = provenance.wrote(real, state, self.site, role, self.inputs, arguments, name, taint, read)
+        if role is Role.DRAW:
+            self.inputs = (*self.inputs, key)
+        if self.following and name == next(iter(results)):
+            self.following.written(real, state)
+        state.opaque = (
+            name[0] == "_" and output.is_inexact and not provenance.own_only and name not in shadows
+        )
+        state.patchy = self.patching or (state.patchy and not memory.covers(real, state))
+        if replay is not None:
+            for flag in replay.flags:
+                provenance.doubts.flag(flag, self.site, key)
+        if forced:
+            builder.note(key, "forced", True)
+        if behind and behind.shadows:
+            builder.note(key, "restored", True)
+        if output.has_notes:
+            notes.values(builder, key, output, self.call, self.rule, real, returned)
+        if output.is_chosen and name in shadows:
+            judged = not (output.is_inexact or self.reshaped or forced)
+            self._chose_wrongly |= notes.choices(
+                builder, key, self.call, self.rule, results, name, shadows[name], judged
+            )
+        if output.is_ranked and not provenance.own_only:
+            notes.ties(builder, key, replay.wide if replay else self.call, shadows.get(name, real))
+        return key
+
+    def _steer_results(self, results: Results, states: States) -> None:
         """After the kernel's own choices have been checked."""
         for name, real in results.items():
             state = states[name]
@@ -202,157 +314,60 @@ class Audit:
             elif not state.exact and steering.is_choice(self.call):
                 steering.overwrite(self.provenance, state)
 
+    # ---- In place of `finish`
+
     def resync(self, returned: Any, reason: str | None) -> None:
         """Take the real results as their shadows: a random draw or, with a `reason`, an unchecked op."""
-        provenance = self.provenance
+        provenance, call = self.provenance, self.call
         if reason:
             provenance.builder.unaudited(self.site, reason)
-        for name, real in self.rule.results(self.call, returned).items():
+        for name, real in self.rule.results(call, returned).items():
             if _torch.has_memory(real):
                 state = provenance.memory.state(real)
                 memory.follow(real, state)
                 state.patchy = state.patchy and not memory.covers(real, state)
-                role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(self.call)
+                role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(call)
                 key = provenance.wrote(real, state, self.site, role, self.inputs, arguments, name, self.taint)
-                self._annotate(key, role, real, None)
-                is_mask = self.call.op.base.startswith("bernoulli")  # which every format holds exactly
+                if role is Role.DRAW:
+                    notes.draw(provenance.builder, key, real)
+                is_mask = call.op.base.startswith("bernoulli")  # which every format holds exactly
                 if role is Role.DRAW and not self.inputs and real.is_floating_point() and not is_mask:
                     provenance.drew(real, state, self.site)
 
     def drop(self) -> None:
-        """Free the copies and shadows that were prepared. All that is left to do is to `resync`."""
-        self.own = self.replay = self.following = None
-        self.given, self.suspect.asked = [], None
+        """Free the copies that were prepared. All that is left to do is to `resync`."""
+        self.own = self.replay = self.following = self.asked = None
 
-    def _has_levels(self) -> bool:
-        if following.may_quantise(self.call.op) or following.casts_to_fp8(self.call):
-            return True
-        return any(state.levels is not None for state in self.states.values())
 
-    def _same_dtype(self, results: Any = ()) -> bool:
-        """Whether every floating-point tensor has one dtype, so that moving data rounds nothing."""
-        return len({t.dtype for t in (*self.call.tensors(), *results) if is_inexact(t)}) <= 1
+def replay_together(call: Call, audits: Sequence[Audit]) -> None:
+    """For an op that changes lists of tensors, with an audit for each position: run its shadow op whole.
 
-    def _moves_much(self, results: Any = ()) -> bool:
-        if not self.rule.moves or self.exhaustive or not self._same_dtype(results) or self._converts(results):
-            return False
-        return any(t.numel() > SMALL for t in (*self.call.tensors(), *results))
-
-    def _converts(self, results: Any) -> bool:
-        """Whether this is a copy between an integer and a floating-point dtype."""
-        return self.rule.elementwise and len({t.dtype for t in (*self.call.tensors(), *results)}) > 1
-
-    def _keeps_exact(self, results: Any = ()) -> bool:
-        """Whether the results equal their shadows without any need to compute them."""
-        if not self.exact or self._restored:
-            return False
-        if self.rule.moves:
-            return self._same_dtype(results) and not self._converts(results)
-        return bool(results) and not any(map(is_inexact, (*self.call.tensors(), *results)))
-
-    def _updates(self) -> bool:
-        """Whether this is an in-place change of values that were there, which rounding might swallow."""
-        if self.own is None or self.own.exact or not self.rule.elementwise or "self" not in self.written:
-            return False
-        target = tensors_in(self.call["self"])[0]
-        state = self.states[id(target)]
-        # A copy into a buffer that is filled piece by piece may land on whatever was in memory.
-        return target.is_floating_point() and not state.blank and not (state.patchy and self.rule.moves)
-
-    def _is_recorded(self, name: str, real: Tensor) -> bool:
-        """MX scales are powers of two, with no digits to measure, and rearranging them is exact."""
-        if real.dtype is torch.float8_e8m0fnu and self.rule.moves and self._same_dtype([real]):
-            return False
-        return reference.is_recorded(name, real, self.rule)
-
-    def _measure(self, results: dict[str, Tensor]) -> OwnError | None:
-        recorded = [name for name, real in results.items() if self._is_recorded(name, real)]
-        if not recorded:
-            return None
-        own = self.own or self._new_own(results)
-        own.evaluate(results, recorded, self._updates())
-        return own
-
-    def _new_own(self, results: dict[str, Tensor]) -> OwnError:
-        builder, exact = self.provenance.builder, self._moves_much(results.values())
-        return OwnError(
-            self.call, self.rule, self.exhaustive, self.look_inside, builder, results, exact=exact
-        )
-
-    def _new_replay(self) -> Replay:
-        returned = partial(self.host_reads.with_shadows, returned=self._returned)
-        return Replay(self.call, self.rule, self.states, self.inputs, returned)
-
-    @property
-    def _restored(self) -> bool:
-        return self._returned is not None and bool(self._returned.shadows)
-
-    def _replay(self, results: dict[str, Tensor], states: dict[str, StorageState]) -> dict[str, Tensor]:
-        """Give the results their shadows, and return those that were computed."""
-        call, rule = self.call, self.rule
-        if self.replay is None and self._keeps_exact(results.values()):
-            for name, real in results.items():
-                memory.follow(real, states[name])
-            return results
-        if rule.moves and rule.elementwise and not self.written:
-            ((name, real),), source = results.items(), call["self"]
-            if memory.share(real, states[name], source, self.states[id(source)]):
-                return results
-        self.replay = self.replay or self._new_replay()
-        return self.replay.run(results, states, self.exact)
-
-    def _role(self, name: str, real: Tensor) -> Role:
-        rule = self.rule
-        if rule.drawn and name in rule.follows:
-            return Role.DRAW
-        if rule.moves and not self._converts((real,)):
-            return Role.MOVE
-        if is_inexact(real):
-            return Role.CAST if rule.moves else Role.COMPUTE
-        return Role.DECISION if any(map(is_inexact, self.call.tensors())) else Role.COMPUTE
-
-    def _annotate(self, key: int, role: Role, real: Tensor, returned: Any) -> None:
-        builder = self.provenance.builder
-        if role is Role.DRAW:
-            values = torch.view_as_real(real) if real.is_complex() else real
-            builder.fill_later(key, "digest", int, sketch.digest(values.float()))
-        elif self.call.op.name == "aten.cat" and real.dtype is torch.int64 and real.dim() == 2:
-            # A sampler's model never reads its last token. This shows that another run scores what it drew.
-            builder.fill_later(key, "digest", int, sketch.digest(real))
-        if self.replay and self.replay.forced:
-            builder.fill_later(key, "forced", bool, True)
-        if self.rule.divisor and returned is not None:
-            divisor = self.rule.divisor(self.call, returned)
-            if divisor is not None:
-                builder.fill_later(
-                    key, "divisor", float, divisor.clone() if isinstance(divisor, Tensor) else divisor
-                )
-
-    def _check_choices(self, key: int, name: str, results: dict[str, Tensor], shadow: Tensor) -> None:
-        """Count where the shadow chose otherwise, and ask whether rounding is the reason."""
-        builder, real = self.provenance.builder, results[name]
-        flips = ((real != shadow) & ~shadow.isnan()).sum()
-        if real.is_cpu and not flips:
+    That is one kernel for all of them. Where it cannot be done, each audit runs its own.
+    """
+    states: dict[int, StorageState] = {}
+    for audit in audits:
+        if (
+            audit.replay is None
+            or audit.following
+            or audit.replay.returned
+            or audit.replay.operands.may_be_stepwise
+        ):
             return
-        builder.fill_later(key, "flips", int, flips)
-        if not is_inexact(real) and not self.reshaped and not (self.replay and self.replay.forced):
-            wrong = wrong_choices(self.call, self.rule, results, name)
-            builder.fill_later(key, "wrong_choices", int, wrong)
-            self.suspect.chose_wrongly |= real.is_cpu and bool(wrong)
-
-    def _note_ties(self, key: int, chosen: Tensor) -> None:
-        if self.provenance.own_only:
-            return
-        builder, count = (
-            self.provenance.builder,
-            decisions.ties(self.replay.wide if self.replay else self.call),
-        )
-        if not chosen.is_cpu or count:
-            builder.fill_later(key, "ties", int, count)
-            builder.fill_later(key, "digest", int, sketch.digest(chosen))
+        states.update(zip(map(id, audit.call.tensors()), audit.states, strict=True))
+    rule, room = audits[0].rule, audits[0].provenance.room
+    if call.op.outs or rule.moves or "scalars" in call.op.tensors:
+        return
+    given = list(map(states.__getitem__, map(id, call.tensors())))
+    try:
+        wide = Replay(call, rule, Operands(call, rule), given, room, None).widened()
+    except torch.OutOfMemoryError:
+        return
+    rule.reference(wide)
+    for audit in audits:
+        audit.replayed = True
 
 
-def _await_copy(call: Call, results: dict[str, Tensor]) -> None:
+def _await_copy(call: Call, results: Results) -> None:
     """A non-blocking copy to the host returns before its values arrive."""
     for source in call.tensors():
         if source.is_cuda and any(real.is_cpu for real in results.values()):

@@ -1,7 +1,7 @@
 """The one dispatch mode. It runs every op as it would have run, and audits it on the side."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,26 +12,29 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.devices.streams import capturing
 from precaudit.capture.dispatch import other_paths, retry
-from precaudit.capture.dispatch.audit import Audit
+from precaudit.capture.dispatch.audit import Audit, replay_together
 from precaudit.capture.dispatch.flatten import Flattening
 from precaudit.capture.dispatch.inside import look_inside
 from precaudit.capture.intercept import op_info
 from precaudit.capture.intercept.op_info import OpInfo, Way
 from precaudit.capture.intercept.sites import Locator
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.observe.frameworks import is_padding
 from precaudit.capture.observe.models import leaves
 from precaudit.capture.observe.observer import Observer
-from precaudit.capture.record.builder import TraceBuilder, why_unchecked
-from precaudit.capture.scan.twins import NumbaTwins
+from precaudit.capture.record.builder import TraceBuilder
+from precaudit.capture.scan.twins import Twins
 from precaudit.capture.shadow import memory, steering
 from precaudit.capture.shadow.host_reads import HostReads
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.room import NO_ROOM
 from precaudit.emulate import state as emulation
 from precaudit.emulate.emulator import is_emulated
 from precaudit.records.graph import Role
 from precaudit.records.ops import DRAWN_FROM, IN_A_GRAPH, NO_FP64, UNKNOWN_TORCH, WHILE_EMULATING, Phase, Site
 from precaudit.rules import sparse
 from precaudit.rules.call import Call, is_inexact, tensors_in
+from precaudit.rules.registry import Rule
 
 _NOT_DENSE = "it writes to a sparse tensor, or works on nested, quantized or other ones that have no shadow"
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
@@ -111,7 +114,7 @@ class Tracer(_torch.QuickMode):
             return self._arrive(info, self._run_with_room(info, args, kwargs))
         if func is _MUL and other_paths.is_spreading(args):
             return self._inside(other_paths.spread, *args)
-        call = Call.bind(func, args, kwargs)
+        call = Call.of(info.op, args, kwargs)
         tensors = call.tensors()
         site = self._site(info, call, tensors)
         if func is _ONES_LIKE and site.phase is not Phase.BACKWARD and _torch.is_seeding_backward():
@@ -122,10 +125,14 @@ class Tracer(_torch.QuickMode):
             return self._flatten(call, site)
         if way is Way.DRAW and self.provenance.steers(site) and steering.is_shifted_normal(call):
             return self._inside(steering.shifted_normal, call)
-        if any(map(_torch.may_be_lazy_view, tensors)):
-            with _torch.lazy_views_restored():
-                return self._audit(info, call, site, tensors, args, kwargs)
-        return self._audit(info, call, site, tensors, args, kwargs)
+        if _torch.are_ordinary(tensors):
+            return self._audit(info, call, info.rule, site, args, kwargs)
+        with _torch.lazy_views_restored() if any(map(_torch.may_be_lazy_view, tensors)) else nullcontext():
+            if all(map(_torch.has_memory, tensors)):
+                return self._audit(info, call, info.rule, site, args, kwargs)
+            if way is not Way.DRAW and (dense := sparse.as_dense(call)) is not None:
+                return self._audit(info, *dense, site, args, kwargs)
+            return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs))
 
     def _site(self, info: OpInfo, call: Call, tensors: list[Tensor]) -> Site:
         """Where the op runs. The first op of a forward or backward pass after an update starts a new step."""
@@ -170,16 +177,9 @@ class Tracer(_torch.QuickMode):
                 return replace(site, phase=Phase.OPTIMIZER)
         return site
 
-    def _audit(
-        self, info: OpInfo, call: Call, site: Site, tensors: list[Tensor], args: Any, kwargs: Any
-    ) -> Any:
-        rule, builder = info.rule, self.builder
-        drawing = info.way is Way.DRAW
+    def _audit(self, info: OpInfo, call: Call, rule: Rule, site: Site, args: Any, kwargs: Any) -> Any:
+        builder, tensors, drawing = self.builder, call.tensors(), info.way is Way.DRAW
         audits: list[tuple[Audit, str | None]] = []
-        if not all(map(_torch.has_memory, tensors)):
-            if drawing or (dense := sparse.as_dense(call)) is None:
-                return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs))
-            call, rule = dense
         if self._lacks_fp64(tensors, kwargs.get("device")):
             return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs), NO_FP64)
         if info.op.base == "copy_":
@@ -192,7 +192,7 @@ class Tracer(_torch.QuickMode):
                 audit = Audit(part, rule, site, self.host_reads, self.exhaustive, self._look_inside)
                 audits.append((audit, _failure(audit.prepare, drawing)))
             # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
-            if self.devices.used and audits and audit.written and site.phase is not Phase.OPTIMIZER:
+            if self.devices.used and audits and rule.written(call) and site.phase is not Phase.OPTIMIZER:
                 self._attempt(site, self.doubts.look)
             if drawing and audit.reads_floats and audits[0][1] is None:
                 with suppress(RuntimeError):  # the real op then says what is wrong with its weights
@@ -200,10 +200,20 @@ class Tracer(_torch.QuickMode):
 
         returned = self._run_with_room(info, args, kwargs, audits)
 
-        if not all(map(_torch.has_memory, tensors_in(returned))) and not sparse.exposes_parts(rule):
+        made = tensors_in(returned)
+        if not (_torch.are_ordinary(made) or all(map(_torch.has_memory, made)) or sparse.exposes_parts(rule)):
             return self._unshadowed(info, call, site, tensors, returned)
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
-            self.devices.order()  # another thread may have had a turn
+            if self.devices.used:
+                self.devices.order()  # another thread may have had a turn
+            if (
+                rule.split
+                and len(audits) > 1
+                and call.op.written
+                and not any(failure for _, failure in audits)
+            ):
+                failure = _failure(replay_together, call, [audit for audit, _ in audits])
+                audits = [(audit, failure) for audit, _ in audits]
             for i, (audit, failure) in enumerate(audits):
                 own = returned[i : i + 1] if rule.split and returned is not None else returned
                 if drawing:
@@ -213,10 +223,14 @@ class Tracer(_torch.QuickMode):
                     )
                 else:
                     failure = failure or _failure(audit.finish, own)
+                if failure == NO_ROOM:
+                    self.provenance.give_up(site, failure)
                 if (drawing or failure) and (lost := _failure(audit.resync, own, failure)):
                     builder.unaudited(site, lost)
             if self.devices.used:
                 self._attempt(site, self.doubts.look)
+                nbytes = sum(tensor.nbytes for tensor in (*tensors, *made) if tensor.layout is torch.strided)
+                self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
             self._attempt(site, builder.flush_if_due)
         if audits and audits[0][0].answer is not None:
             return audits[0][0].answer
@@ -233,7 +247,7 @@ class Tracer(_torch.QuickMode):
 
     def _record_stream(self, tensor: Tensor, stream: torch.Stream) -> None:
         with self.observer.observing("aten.record_stream"):
-            if (buffer := self.provenance.memory.state(tensor).buffer) is not None:
+            if (buffer := self.provenance.memory.state(tensor).buffer) is not None and not buffer.is_away:
                 buffer.data.record_stream(stream)
 
     def _flatten(self, call: Call, site: Site) -> Any:
@@ -260,10 +274,10 @@ class Tracer(_torch.QuickMode):
         except torch.OutOfMemoryError:
             repeatable = False
             with self.observer.observing(info.op.name) as site:
-                for i, (audit, _) in enumerate(audits or ()):
-                    audit.drop()
-                    audits[i] = audit, retry.NO_ROOM  # type: ignore[index]
-                self.provenance.give_up(site, retry.NO_ROOM)
+                if not self.provenance.make_room(site, self.provenance.room.spill):
+                    for i, (audit, _) in enumerate(audits or ()):
+                        audit.drop()
+                        audits[i] = audit, NO_ROOM  # type: ignore[index]
                 repeatable = retry.can_repeat(
                     Call.bind(info.op.func, args, kwargs), info.rule, self.provenance
                 )
@@ -386,7 +400,7 @@ _torch.never_compile(Tracer.__torch_dispatch__)
 
 def _inner_tracer() -> Tracer:
     """A tracer with records and shadows of its own, and no hooks."""
-    provenance = Provenance(TraceBuilder(1, NumbaTwins(saving_memory=True)), own_only=False)
+    provenance = Provenance(TraceBuilder(1, Twins(saving_memory=True)), own_only=False)
     return Tracer(Observer(provenance, Locator()), HostReads(provenance), exhaustive=False)
 
 

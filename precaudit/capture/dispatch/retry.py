@@ -11,11 +11,6 @@ from precaudit.capture.shadow.provenance import Provenance
 from precaudit.rules.call import Call, tensors_in
 from precaudit.rules.registry import Rule
 
-NO_ROOM = (
-    "the device ran out of memory, so its shadows were dropped and restart from the real values; "
-    "trace with own_only=True, which keeps none"
-)
-
 
 def can_repeat(call: Call, rule: Rule, provenance: Provenance) -> bool:
     """An op that changes its inputs may have changed some before it failed."""

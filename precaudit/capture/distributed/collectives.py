@@ -15,7 +15,7 @@ from precaudit.capture.distributed.keys import Keys
 from precaudit.capture.distributed.pending import PendingCollective, Target
 from precaudit.capture.distributed.results import Received, Results
 from precaudit.capture.distributed.shipments import Shipment
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance

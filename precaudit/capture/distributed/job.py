@@ -18,6 +18,8 @@ from precaudit.records.ops import Phase, Site, Unaudited
 from precaudit.records.trace import TraceRecord
 from precaudit.rules.call import Call
 
+_IS_DISTRIBUTED = dist.is_available()
+
 
 class Job:
     def __init__(self, mode: Tracer, timeout: float) -> None:
@@ -44,7 +46,7 @@ class Job:
     _alone = False
 
     def _look(self) -> None:
-        if dist.is_available() and dist.is_initialized() and (world := dist.group.WORLD) is not None:
+        if _IS_DISTRIBUTED and (world := dist.group.WORLD) is not None:
             self._late, self.builder.before_site = self.builder.before_site is not None, None
             self._world, self._store = world.group_name, world.get_group_store()
             self.builder.rank, self.world_size = world.rank(), world.size()

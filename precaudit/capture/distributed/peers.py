@@ -16,7 +16,7 @@ from precaudit import _torch
 from precaudit.capture.dispatch.mode import Tracer
 from precaudit.capture.distributed.results import Received, Results, Sum, comb, wide
 from precaudit.capture.intercept import patches
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.shadow import memory
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site

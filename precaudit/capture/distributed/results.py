@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precaudit.capture.measure import reference
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure import reference, samples
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance
@@ -16,7 +16,7 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, signature
 from precaudit.rules.registry import Scale
-from precaudit.rules.sampling import SAMPLE, SMALL, Comb, stride_for
+from precaudit.rules.sampling import SAMPLE, SMALL, Comb, comb_of, stride_for
 
 _ADD = torch.ops.aten.add.Tensor
 
@@ -43,7 +43,7 @@ def comb(tensor: Tensor, exhaustive: bool) -> Comb:
     """Selects the same elements on every rank, whatever their layout."""
     n = tensor.numel()
     step = 1 if exhaustive or n <= SMALL else stride_for(n, SAMPLE)
-    return Comb(step, torch.empty(tensor.shape, device="meta").stride())
+    return comb_of(torch.empty(tensor.shape, device="meta"), step)
 
 
 def wide(tensor: Tensor) -> torch.dtype:
@@ -118,7 +118,8 @@ class Results:
             scale = Scale(total.terms + scaling, None, staged=total.terms - 1 + scaling)
             found = reference.Found(selector, rows, scale)
         call = Call(signature(_ADD), {})  # an op with no operands that a kernel might read narrowly
-        self.builder.add_sample(reference.sample(site, node, "out", found, real, shadow, call, False))
+        ledger = self.builder.ledger
+        ledger.add_sample(samples.sample(site, node, "out", found, real, shadow, call, ledger.scanner))
 
 
 def _is_same_integers(shadow: Tensor, real: Tensor) -> bool:

@@ -15,7 +15,7 @@ from precaudit.capture.distributed.channel import Channel, ranks_named
 from precaudit.capture.distributed.exchanges import Exchange
 from precaudit.capture.distributed.meeting import Route
 from precaudit.capture.distributed.results import Received
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.errors import RankError
 from precaudit.rules.call import Call
 from precaudit.rules.registry import Unsupported

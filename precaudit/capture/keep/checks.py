@@ -31,7 +31,7 @@ class Expected(NamedTuple):
 
 def expected(call: Call, rule: Rule, results: Results) -> Iterator[Expected]:
     """For each result that can be judged. `call` has the inputs as they were before the op."""
-    whole = reference.cut(call, rule, exhaustive=True)[0]
+    whole = reference.cut(call, rule)
     for name, found in reference.references([whole], rule, results):
         real, true = results[name], found.rows["exact"]
         if found.scale is None:
@@ -82,7 +82,7 @@ def _estimated(
     terms, fmt = sensitivity.terms(call.tensors(), real), reference.working_format(call, real)
     if rule.operands and fmt is FP32:
         fmt = settings.operand_format(call.op.name, real.device.type) or fmt
-    rows = sensitivity.allowed([whole], rule, results, name, terms, fmt)
+    rows = sensitivity.allowed(whole, rule, results, name, terms, fmt)
     if rows:
         typical = torch.stack(list(rows.values())).abs().sum(0)
     else:

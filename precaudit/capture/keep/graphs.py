@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +10,14 @@ from torch.fx import GraphModule, Node
 
 from precaudit import _torch
 from precaudit.capture.keep import settings, terms
+from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.keep.storages import Storages, Stored
 from precaudit.capture.keep.terms import Names
+from precaudit.records.ops import Site
 from precaudit.records.reproducer import source
 from precaudit.records.reproducer.kept import Compiled, Program, Statement, Term
 from precaudit.records.reproducer.source import Inexpressible
 from precaudit.records.soundness import Soundness
-
-if TYPE_CHECKING:
-    from precaudit.capture.record.builder import TraceBuilder
 
 _IN_PLACE = "setitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift"
 _HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding")
@@ -26,7 +25,8 @@ _HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding")
 
 
 def keep_graph(
-    builder: "TraceBuilder",
+    keeper: Keeper,
+    site: Site,
     node_key: int,
     graph_module: GraphModule,
     inputs: Sequence[Any],
@@ -53,10 +53,8 @@ def keep_graph(
         )
         return graph
 
-    with builder.lock, _torch.unobserved():
-        node = builder.node(node_key)
-        if node is not None:
-            builder.keeper.keep_fault(node.site, (node_key,), Soundness.FAULTY, program)
+    with _torch.unobserved():
+        keeper.keep_fault(site, (node_key,), Soundness.FAULTY, program)
 
 
 class _GraphProgram:

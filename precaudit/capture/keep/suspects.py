@@ -4,124 +4,80 @@ An op's record is made only at the flush. So each result on the CPU gets one qui
 look unusual get their record early. A GPU's values are not on the host yet, and it is not waited for.
 """
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from precaudit import _torch
 from precaudit.capture.keep import storages
-from precaudit.capture.keep.ops import OpProgram, Subject, has_one_answer
-from precaudit.capture.measure import batched, reference
+from precaudit.capture.keep.keeper import Keeper
+from precaudit.capture.keep.ops import OpProgram, has_one_answer
+from precaudit.capture.keep.ops import Subject as Subject
+from precaudit.capture.measure import reference
 from precaudit.capture.measure.own_error import OwnError
 from precaudit.capture.measure.samples import Sample
 from precaudit.capture.measure.tally import tally
-from precaudit.capture.measure.watching import Watch
-from precaudit.capture.record.builder import TraceBuilder
-from precaudit.capture.scan import whole
-from precaudit.capture.scan.whole import Whole
+from precaudit.capture.measure.trial import Trial
 from precaudit.records.ops import Site
 from precaudit.records.soundness import Soundness, soundness
 from precaudit.rules.call import Call
-from precaudit.rules.registry import Results, Rule
-from precaudit.rules.sampling import WHOLE
 
-Watched = Whole | Watch
+_DTYPE = attrgetter("dtype")
 
 
-class Suspect:
-    """One call of an op, while it is being audited."""
-
-    __slots__ = ("asked", "builder", "call", "chose_wrongly", "nodes", "resolved", "rule", "site")
-
-    def __init__(self, builder: TraceBuilder, call: Call, rule: Rule, site: Site) -> None:
-        self.builder, self.call, self.resolved, self.rule, self.site = builder, call, call, rule, site
-        self.nodes: list[int] = []
-        self.chose_wrongly = False
-        self.asked: Call | None = None
-        """If the user asked for this call: with copies of its inputs, should it change any."""
-
-    def prepare(self, resolved: Call) -> None:
-        keeper, self.resolved = self.builder.keeper, resolved
-        if keeper.requests and keeper.is_asked_for(self.site):
-            self.asked = resolved.map(Tensor.clone) if self.rule.written(resolved) else resolved
-
-    def finish(
-        self,
-        own: OwnError | None,
-        returned: Any,
-        results: Results,
-        given: list[Watched],
-        error: Watched | None,
-    ) -> None:
-        """`given` and `error` are the errors of its inputs and its result, where they were watched."""
-        keeper = self.builder.keeper
-        if self.asked is not None:
-            subject = Subject(self.call, self.asked, self.rule, returned, results)
-            keeper.keep(self.site, tuple(self.nodes), partial(OpProgram, subject))
-        elif keeper.watching:
-            try:
-                samples = self._samples(own, results, given, error) if own else []
-                unusual = [sample for sample in samples if _looks_unusual(sample)]
-                if unusual or self.chose_wrongly:
-                    self._judge(unusual, Subject(self.call, self._before(own), self.rule, returned, results))
-            except Exception:  # the flush meets the same failure, and lists it
-                return
-
-    def _samples(
-        self, own: OwnError, results: Results, given: list[Watched], error: Watched | None
-    ) -> list[Sample]:
-        """The measured elements with their fp64 values. An elementwise op has none before the flush."""
-        operands = own.operands
-        if operands is None or own.real_row is None or own.samples:
-            return own.samples
-        ((name, real),) = results.items()
-        if not real.is_cpu:
-            return []
-        if operands.selector is WHOLE:
-            layouts = [(_torch.storage_id(t), t.stride(), t.storage_offset()) for t in self.call.tensors()]
-            small = _Small(self.rule, operands, layouts, name, real.shape, own.real_row)
-            self.builder.keeper.waiting[self.nodes[0]] = small.program
-            return []
-        if not _has_grown(error, given, reference.working_format(self.call, real).unit_roundoff):
-            return []
-        batch = batched.Batch(operands.call, operands.dtype, name)
-        result = batched.Result(self.site, self.nodes[0], tuple(real.shape), operands.selector, None)
-        batch.add(result, operands.call, {"real": own.real_row})
-        return batch.samples()
-
-    def _judge(self, unusual: list[Sample], subject: Subject) -> None:
-        keeper = self.builder.keeper
-        if keeper.has_fault_at(self.site) or not has_one_answer(self.call):
-            return
-        judged = Soundness.FAULTY
-        if not self.chose_wrongly:
-            judged = max(map(soundness, tally(unusual, self.builder.twins)))
-        keeper.keep_fault(self.site, tuple(self.nodes), judged, partial(OpProgram, subject))
-
-    def _before(self, own: OwnError | None) -> Call | None:
-        """The call with the values that its inputs had, if the measurement has them."""
-        call, written = self.resolved, self.rule.written(self.resolved)
-        if not written:
-            return call
-        if own is not None and own.original is not own.call:
-            return own.original
-        if own is None or not own.cuts or own.cuts[0].piece.cuts or own.cuts[0].piece.changes:
-            return None
-        widened, changes = own.cuts[0].call, dict(call.args)
-        for name in call.op.tensors:  # any input may share memory with what was written
-            now = call.args.get(name)
-            if isinstance(now, Tensor) and name not in call.op.outs:
-                changes[name] = widened[name].to(now.dtype)
-            elif isinstance(now, (list, tuple)) and name in written:
-                changes[name] = [then.to(t.dtype) for t, then in zip(now, widened[name], strict=True)]
-        return call.replace(**changes)
+def consider(
+    keeper: Keeper,
+    site: Site,
+    nodes: tuple[int, ...],
+    subject: Subject,
+    own: OwnError | None,
+    asked: bool,
+    chose_wrongly: bool,
+) -> None:
+    """Keep a call that has just run, if it was asked for or if its kernel is suspect."""
+    if asked:
+        keeper.keep(site, nodes, partial(OpProgram, subject))
+    elif own is not None and own.setup.is_copied_whole:
+        tensors = subject.call.tensors()
+        getters: Any = _torch.storage_id, Tensor.stride, Tensor.storage_offset, _DTYPE
+        layouts = list(zip(*map(map, getters, (tensors,) * 4), strict=True))
+        keeper.waiting[nodes[0]] = partial(_from_copies, own.trial, layouts)
+    elif chose_wrongly or (own is not None and own.setup.on_cpu and own.samples):
+        with suppress(Exception):  # the flush meets the same failure, and lists it
+            _judge(keeper, site, nodes, subject, own, chose_wrongly)
 
 
-def _has_grown(error: Watched | None, given: list[Watched], floor: float) -> bool:
-    causes = [cause for cause in given if isinstance(cause, Whole)]
-    return isinstance(error, Whole) and whole.exceeds(error, causes, floor)
+def _judge(
+    keeper: Keeper,
+    site: Site,
+    nodes: tuple[int, ...],
+    subject: Subject,
+    own: OwnError | None,
+    chose_wrongly: bool,
+) -> None:
+    unusual = list(filter(_looks_unusual, own.samples)) if own and not chose_wrongly else []
+    if not (unusual or chose_wrongly) or keeper.has_fault_at(site) or not has_one_answer(subject.call):
+        return
+    judged = Soundness.FAULTY if chose_wrongly else max(map(soundness, tally(unusual)))
+    keeper.keep_fault(site, nodes, judged, partial(OpProgram, replace(subject, before=_before(subject, own))))
+
+
+def _before(subject: Subject, own: OwnError | None) -> Call | None:
+    """The call with the values that its inputs had, if the measurement has them."""
+    call = subject.before
+    if call is None or not subject.rule.written(call):
+        return call
+    if own is None:
+        return None
+    if own.original is not own.call:
+        return own.original
+    pieces = own.setup.pieces
+    return own.trial.cuts[0] if pieces and not (pieces[0].cuts or pieces[0].changes) else None
 
 
 def _looks_unusual(sample: Sample) -> bool:
@@ -135,31 +91,17 @@ def _looks_unusual(sample: Sample) -> bool:
     return not abs(real - exact).max() <= size * reference.usual_error(sample.format)
 
 
-class _Small(NamedTuple):
-    """A small elementwise op. Its batch has copies of all its operands, so it can be kept at the flush."""
-
-    rule: Rule
-    operands: batched.Operands
-    layouts: list[tuple[int, tuple[int, ...], Any]]
-    """Each operand's storage, strides and offset."""
-    output: str
-    shape: torch.Size
-    real: Tensor
-
-    def program(self) -> OpProgram:
-        dtype, shape = self.operands.dtype, self.shape
-        lengths: dict[int, int] = {}
-        for storage, strides, offset in self.layouts:
-            end = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-            lengths[storage] = max(end, lengths.get(storage, 0))
-        memory = {storage: torch.zeros(n, dtype=dtype, device="cpu") for storage, n in lengths.items()}
-        layouts = iter(self.layouts)
-
-        def placed(values: Tensor) -> Tensor:
-            storage, strides, offset = next(layouts)
-            view = memory[storage].as_strided(shape, strides, offset)
-            storages.fill(view, values)
-            return view
-
-        call, real = self.operands.call.map(placed), self.real.to(dtype).view(shape)
-        return OpProgram(Subject(call, call, self.rule, real, {self.output: real}))
+def _from_copies(trial: Trial, layouts: list[tuple[Any, ...]]) -> OpProgram:
+    """The program of a small elementwise op, at the flush. Its trial has all of its operands, in fp64."""
+    (call,), ((name, real),) = trial.cuts, trial.reals.items()
+    lengths: dict[tuple[int, torch.dtype], int] = {}
+    for values, (storage, strides, offset, dtype) in zip(call.tensors(), layouts, strict=True):
+        end = offset + 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
+        lengths[storage, dtype] = max(end, lengths.get((storage, dtype), 0))
+    memory = {key: torch.zeros(n, dtype=key[1], device="cpu") for key, n in lengths.items()}
+    operands = []
+    for values, (storage, strides, offset, dtype) in zip(call.tensors(), layouts, strict=True):
+        operands.append(memory[storage, dtype].as_strided(values.shape, strides, offset))
+        storages.fill(operands[-1], values)
+    call, real = call.with_tensors(call.places(), operands), real.to(trial.setup.blanks[name].dtype)
+    return OpProgram(Subject(call, call, trial.setup.rule, real, {name: real}))

@@ -1,5 +1,6 @@
 """Whether some tensors are finite, at the cost of one pass over each and one wait for a GPU."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -7,13 +8,22 @@ from torch import Tensor
 
 from precaudit import _torch
 
+_SUMMED = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+
 
 @_torch.unobserved()
 def are_finite(tensors: list[Tensor]) -> bool:
-    parts = [part.detach() for tensor in tensors for part in _values(tensor)]
+    parts = tensors
+    if not (_torch.are_ordinary(tensors) and {tensor.dtype for tensor in tensors} <= _SUMMED):
+        parts = [part.detach() for tensor in tensors for part in _values(tensor)]
     sums = [part.sum() for part in parts if part.is_cpu]
-    if on_devices := [part for part in parts if not part.is_cpu]:
-        sums.append(torch.nn.utils.get_total_norm(on_devices).cpu())
+    alike = defaultdict(list)
+    for part in parts:
+        if not part.is_cpu:
+            alike[part.device, part.dtype].append(part)
+    # One kernel reads many tensors. All are launched before the host waits for the first.
+    norms = [torch.stack(torch.ops.aten._foreach_norm.Scalar(group)).sum() for group in alike.values()]
+    sums += [norm.cpu() for norm in norms]
     if not sums or torch.stack(sums).isfinite().all():
         return True
     return all(bool(part.isfinite().all()) for part in parts)  # a sum may overflow by itself

@@ -13,7 +13,7 @@ def wrong_choices(call: Call, rule: Rule, results: Results, name: str) -> Tensor
     # Torch's other integer results, such as pivots and pooling indices, come with values that are measured.
     if rule.written(call) or not (is_ranking(call.op) or rule.elementwise or call.op.namespace != "aten"):
         return 0
-    real, wide = results[name], reference.cut(call, rule, exhaustive=True)[0].call
+    real, wide = results[name], reference.cut(call, rule).call
     exact = reference.run_wide(wide, rule, results)
     if is_ranking(call.op):
         ours, theirs = picked(wide, real), picked(wide, exact[name])

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.capture.measure.samples import READ_AS, READINGS, Sample, plausible_error
+from precaudit.capture.measure.reference import READINGS, plausible_error
+from precaudit.capture.measure.samples import READ_AS, Sample
 from precaudit.numerics import weights
 from precaudit.numerics.formats import Format, accumulator_for
 from precaudit.numerics.rounding import difference, round_to
@@ -45,7 +46,8 @@ class _Batch:
         self.clean = stacked.is_cpu and math.isfinite(stacked.sum().item())
         self.minus: Callable[[Tensor, Tensor], Tensor] = torch.sub if self.clean else difference
         factors = [
-            (s.scale.terms, s.scale.staged, s.length) if s.scale else (1, 0, s.length) for s in samples
+            (s.scale.terms if s.scale else 1, s.scale.staged if s.scale else 0, s.rows.shape[1])
+            for s in samples
         ]
         self.terms, self.staged, lengths = stacked.new_tensor(factors).T[:, :, None]
         self.lengths = lengths.long()
@@ -72,7 +74,7 @@ class _Batch:
         columns["other"] = torch.stack([reading, norms(true), *marks], 1)
         columns["bound"] = self._bounds(seen, accumulation, reading)
         columns["symptoms"] = self._symptoms()
-        if not self.clean or any(s.extremes is not None for s in self.samples):
+        if not self.clean:
             columns["range"] = self._range()
         return columns
 
@@ -129,11 +131,7 @@ class _Batch:
     def _range(self) -> Tensor:
         own = torch.arange(self.real.shape[1], device=self.real.device) < self.lengths
         pair = (torch.where(own, x, x[:, :1]) for x in (self.real, self.row.get("shadow", self.exact)))
-        found = torch.stack([extreme for x in pair for extreme in x.aminmax(dim=1)], 1)
-        for sample, row in zip(self.samples, found, strict=True):
-            for i, extreme in enumerate(sample.extremes or ()):
-                row[i] = extreme
-        return found
+        return torch.stack([extreme for x in pair for extreme in x.aminmax(dim=1)], 1)
 
 
 def _shares(values: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,16 @@
 """Measuring one op: its result beside the same op in fp64 on the same inputs."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from precaudit.capture.devices import allocation
-from precaudit.capture.measure.samples import READINGS, Extremes, Sample, plausible_error
 from precaudit.capture.scan.whole import Whole
-from precaudit.numerics.formats import FORMATS, FP32, FP64, Format, accumulator_for, format_of
+from precaudit.numerics.formats import FORMATS, FP64, Format, accumulator_for, format_of
 from precaudit.numerics.rounding import shorten
-from precaudit.records.ops import Site
-from precaudit.rules import rule_for
 from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported
 from precaudit.rules.sampling import (
@@ -21,14 +18,14 @@ from precaudit.rules.sampling import (
     WHOLE,
     Piece,
     Selector,
-    comb_step,
     is_dense,
     sample_of,
 )
 
+READINGS = {"tf32": ("tf32", False), "tf32_away": ("tf32", True), "bf16": ("bf16", False)}
+"""Ways in which hardware reads fp32 operands: the format, and whether ties round away from zero."""
 _EVERYTHING = Piece()
 _NARROW = frozenset((torch.float32, torch.float16, torch.bfloat16))
-_CASTS = frozenset(("_to_copy", "copy_", "arange", "linspace"))
 
 
 class Cut(NamedTuple):
@@ -46,19 +43,29 @@ class Found(NamedTuple):
     scale: Scale | None
 
 
-def cut(call: Call, rule: Rule, exhaustive: bool) -> list[Cut]:
-    """Copy the inputs of the pieces to be measured. An in-place op needs this done before it runs."""
-    widen = _widen_copy if rule.written(call) else _widen  # any input may share memory with what is written
-    return [Cut(piece, _inputs(call, piece, widen)) for piece in _pieces(call, rule, exhaustive)]
+def cut(call: Call, rule: Rule) -> Cut:
+    """All of a call, with its inputs in fp64. For an op in place, those are copies."""
+    return Cut(_EVERYTHING, widened(call, copy=bool(rule.written(call))))
 
 
-def parts(call: Call, rule: Rule, exhaustive: bool) -> list[Cut]:
-    """The same pieces, with views of the real inputs."""
-    return [Cut(piece, _inputs(call, piece, _select)) for piece in _pieces(call, rule, exhaustive)]
+def cut_out(call: Call, piece: Piece, take: Callable[[Tensor], Tensor] | None = None) -> Call:
+    """The call of a piece, with views of the inputs or what `take` makes of those."""
+    args, cuts = {**call.args, **piece.changes}, piece.cuts
+
+    def cut_tensor(tensor: Tensor) -> Tensor:
+        part = cuts[name](tensor) if name in cuts else tensor
+        return part if take is None else take(part)
+
+    for name, value in args.items():
+        if isinstance(value, Tensor):
+            args[name] = cut_tensor(value)
+        elif name in call.op.tensors and isinstance(value, (list, tuple)):
+            args[name] = [None if tensor is None else cut_tensor(tensor) for tensor in value]
+    return Call(call.op, args, None, call.copied)
 
 
-def widened(part: Call, *, copy: bool = False) -> Call:
-    return _inputs(part, _EVERYTHING, _widen_copy if copy else _widen)
+def widened(call: Call, *, copy: bool = False) -> Call:
+    return cut_out(call, _EVERYTHING, partial(_widen, copy=True) if copy else _widen)
 
 
 def selector_of(piece: Piece, name: str) -> Selector | None:
@@ -66,7 +73,7 @@ def selector_of(piece: Piece, name: str) -> Selector | None:
     return WHOLE if piece.outputs is None else piece.outputs.get(name, piece.outputs.get("*"))
 
 
-def _pieces(call: Call, rule: Rule, exhaustive: bool) -> Sequence[Piece]:
+def pieces(call: Call, rule: Rule, exhaustive: bool) -> Sequence[Piece]:
     if rule.sample and not exhaustive:
         sizes = list(map(Tensor.numel, call.tensors()))
         if sizes and max(sizes) > SMALL and (min(sizes) or not rule.operands):
@@ -74,31 +81,11 @@ def _pieces(call: Call, rule: Rule, exhaustive: bool) -> Sequence[Piece]:
     return (_EVERYTHING,)
 
 
-def _inputs(call: Call, piece: Piece, convert: Callable[[Tensor, Selector], Tensor]) -> Call:
-    args = {**call.args, **piece.changes}
-    for name, value in args.items():
-        if isinstance(value, Tensor):
-            args[name] = convert(value, piece.cuts.get(name, WHOLE))
-        elif name in call.op.tensors and isinstance(value, (list, tuple)):
-            select = piece.cuts.get(name, WHOLE)
-            args[name] = [None if t is None else convert(t, select) for t in value]
-    return Call(call.op, args, None, call.copied)
-
-
-def _select(tensor: Tensor, select: Selector) -> Tensor:
-    return select(tensor)
-
-
-def _widen(tensor: Tensor, select: Selector, copy: bool = False) -> Tensor:
+def _widen(part: Tensor, copy: bool = False) -> Tensor:
     # A kernel's fault with strided inputs can be in its fp64 version too, so references get contiguous ones.
-    part = tensor if select is WHOLE else select(tensor)
-    if part.dtype in _NARROW and part.is_contiguous():
-        return part.double()
+    if part.dtype in _NARROW:
+        return part.to(torch.float64, memory_format=torch.contiguous_format)
     return part.to(wide_dtype(part.dtype), memory_format=torch.contiguous_format, copy=copy).contiguous()
-
-
-def _widen_copy(tensor: Tensor, select: Selector) -> Tensor:
-    return _widen(tensor, select, True)
 
 
 def run_wide(call: Call, rule: Rule, results: Results, *, shadow: bool = False) -> dict[str, Tensor]:
@@ -233,8 +220,18 @@ def _scales(call: Call, rule: Rule, wide: Results) -> Mapping[str, Scale]:
             return {}
     try:
         return {} if any(map(Tensor.is_complex, call.tensors())) else rule.scale(call, wide)
+    except torch.OutOfMemoryError:
+        raise  # the host may have room
     except (RuntimeError, IndexError, ValueError):  # the record then says that it has no bound
         return {}
+
+
+def plausible_error(magnitude: Any, terms: Any) -> Any:
+    """The least error that rounded operands could explain.
+
+    TF32 moves a sum by about `2^-12 * sqrt(sum(terms^2))`, which is at least `2^-12 * magnitude / sqrt(n)`.
+    """
+    return 2.0**-15 * magnitude / terms**0.5
 
 
 def _may_be_narrow(rows: dict[str, Tensor], scale: Scale | None) -> bool:
@@ -261,75 +258,3 @@ def moved(real: Tensor) -> Found:
     selector = sample_of(real)
     part = selector(real).to(wide_dtype(real.dtype))
     return Found(selector, {"real": part, "exact": part}, Scale(1))
-
-
-def sample(
-    site: Site,
-    node: int,
-    name: str,
-    found: Found,
-    real: Tensor,
-    shadow: Tensor | None,
-    call: Call | None,
-    thin: bool,
-    finite: bool = False,
-) -> Sample:
-    """Copy what the statistics need, since the run may overwrite the tensors before they are computed.
-
-    A result that is known to be `finite` needs no search for NaN. That of a region has no `call`.
-    """
-    rows = found.rows if shadow is None else {**found.rows, "shadow": found.selector(shadow)}
-    kept = list(rows.values())
-    n, step = kept[0].numel(), 1
-    if thin and n > SMALL:
-        step = comb_step(n)
-        kept = [row.reshape(-1)[::step] for row in kept]
-    stacked = _stack(kept)
-    if real.is_complex():
-        stacked = torch.view_as_real(stacked)
-    names = rule_for(call.op).operands if call else ()
-    operand, fmt = call.get(names[0]) if call and names else None, format_of(real.dtype)
-    if fmt is None:
-        raise Unsupported(f"{real.dtype} is not one of the formats that precaudit knows")
-    return Sample(
-        site=site,
-        node=node,
-        output=name,
-        dtype=real.dtype,
-        shape=tuple(real.shape),
-        format=fmt,
-        operand_format=(format_of(operand.dtype) if isinstance(operand, Tensor) else None) or fmt,
-        layout=tuple(rows),
-        rows=stacked.reshape(len(kept), -1),
-        selector=found.selector,
-        step=step,
-        scale=found.scale,
-        extremes=extremes(real, shadow) if kept[0].numel() < real.numel() and not finite else None,
-        verified=rows["real"] is not rows["exact"],
-        narrowing=call is not None and call.op.base in _CASTS and fmt.precision < FP32.precision,
-        working_format=working_format(call, real) if call else fmt,
-        on_gpu=not real.is_cpu and call is not None and not rule_for(call.op).elementwise,
-    )
-
-
-def _stack(rows: list[Tensor]) -> Tensor:
-    """The rows in their widest dtype. `torch.stack` alone takes a slow path for mixed ones."""
-    wide = wide_dtype(rows[0].dtype)
-    return torch.stack([row if row.dtype is wide else row.to(wide) for row in rows])
-
-
-def extremes(real: Tensor, shadow: Tensor | None) -> Extremes | None:
-    """The least and greatest element, real and shadow. None if the real ones are seen to be finite."""
-    flat = _flat(real)
-    if real.is_cpu and math.isfinite(flat.sum().item()):
-        return None
-    found = [*flat.aminmax()]
-    return found if shadow is None else [*found, *(found if shadow is real else _flat(shadow).aminmax())]
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    if tensor.element_size() == 1:
-        return tensor.float()
-    return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor

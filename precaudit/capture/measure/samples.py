@@ -1,7 +1,8 @@
 """The measured elements of a result, as they wait for their statistics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -9,16 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.numerics.formats import FORMATS, FP64, Format
+from precaudit.capture.measure.reference import READINGS, Found, working_format
+from precaudit.capture.scan import whole
+from precaudit.capture.scan.whole import Whole
+from precaudit.errors import Unsupported
+from precaudit.numerics.formats import FORMATS, FP32, Format, dtype_name, format_of
 from precaudit.records.ops import Inside, Site
+from precaudit.rules import rule_for
+from precaudit.rules.call import Call, wide_dtype
 from precaudit.rules.registry import Scale
-from precaudit.rules.sampling import Selector
+from precaudit.rules.sampling import SMALL, Selector, comb_step
 
-READINGS = {"tf32": ("tf32", False), "tf32_away": ("tf32", True), "bf16": ("bf16", False)}
-"""Ways in which hardware reads fp32 operands: the format, and whether ties round away from zero."""
 READ_AS = [FORMATS[name] for name, _ in READINGS.values()]
-Extremes = Sequence[Tensor]
-"""The least and greatest of all real elements, and of the shadow's if there is one, as 0-d tensors."""
+MOST_KEPT = 1 << 23
+"""Elements of one result to keep for its statistics. Of a larger one, those around the worst are kept."""
+_CASTS = frozenset(("_to_copy", "copy_", "arange", "linspace"))
 
 
 @dataclass(slots=True)
@@ -27,59 +33,134 @@ class Sample:
 
     site: Site
     node: int
-    output: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    format: Format
-    operand_format: Format
+    rows: Tensor
+    whole: Whole | None
+    """The scan of all its elements, if these are only some."""
+    given: Sequence[Whole] | None
+    """If that scan was against a shadow: the errors of the op's inputs."""
     layout: tuple[str, ...]
     """What the rows hold: "real" and "exact" (fp64 on the same inputs); where known, "shadow", "magnitude",
     the `READINGS`, and for an in-place op the real value "before" and the shadow as it "was"."""
-    rows: Tensor
-    selector: Selector
     scale: Scale | None
-    extremes: Extremes | None
-    step: int = 1
+    output: str
+    dtype: str
+    shape: tuple[int, ...]
+    numel: int
+    """The whole result's real numbers, of which a complex element has two."""
+    format: Format
+    operand_format: Format
+    working_format: Format
+    narrowing: bool
+    on_gpu: bool
+    step: int
+    """Of the selected elements, the rows hold every so many."""
+    mark: int
+    """Identifies which elements those are."""
+    locate: Callable[[int], tuple[int, ...]]
+    """The index in the result of the element at a position in the rows."""
     verified: bool = True
-    narrowing: bool = False
-    working_format: Format = FP64
+    is_unusual: bool = False
+    remeasured: bool = False
     terms: int = 0
     """With a row of what is "allowed": the guessed length of the op's sums."""
     inside: Inside | None = None
-    on_gpu: bool = False
     source_format: Format | None = None
     cancels: bool = False
-    length: int = field(init=False)
-    """Elements in each row."""
 
-    def __post_init__(self) -> None:
-        self.length = self.rows.shape[1]
-
-    def real_and_shadow(self) -> tuple[Tensor, Tensor]:
-        return self.rows[0], self.rows[self.layout.index("shadow")]
-
-    def locate(self, position: float) -> tuple[int, ...]:
-        element = int(position) // (2 if self.dtype.is_complex else 1)
-        return self.selector.locate(element * self.step, self.shape)
+    @property
+    def length(self) -> int:
+        """Elements in each row."""
+        return self.rows.shape[1]
 
 
-def plausible_error(magnitude: Any, terms: Any) -> Any:
-    """The least error that rounded operands could explain.
+class Description:
+    """What the samples of a result say about it, apart from any values. That of a region has no `call`."""
 
-    TF32 moves a sum by about `2^-12 * sqrt(sum(terms^2))`, which is at least `2^-12 * magnitude / sqrt(n)`.
-    """
-    return 2.0**-15 * magnitude / terms**0.5
+    def __init__(self, name: str, real: Tensor, call: Call | None, selector: Selector) -> None:
+        fmt = format_of(real.dtype)
+        if fmt is None:
+            raise Unsupported(f"{real.dtype} is not one of the formats that precaudit knows")
+        rule = rule_for(call.op) if call else None
+        operand = call.get(rule.operands[0]) if call and rule and rule.operands else None
+        self.working_format = working_format(call, real) if call else fmt
+        self.floor = self.working_format.unit_roundoff
+        self._selector, self._shape, self._parts = selector, tuple(real.shape), 2 if real.is_complex() else 1
+        self._fields = {
+            "output": name,
+            "dtype": dtype_name(real.dtype),
+            "shape": self._shape,
+            "numel": math.prod(self._shape) * self._parts,
+            "format": fmt,
+            "operand_format": (format_of(operand.dtype) if isinstance(operand, Tensor) else None) or fmt,
+            "working_format": self.working_format,
+            "narrowing": call is not None and call.op.base in _CASTS and fmt.precision < FP32.precision,
+            "on_gpu": not real.is_cpu and rule is not None and not rule.elementwise,
+        }
+        self._by_step: dict[int, dict[str, Any]] = {}
+
+    def fields(self, step: int) -> dict[str, Any]:
+        """Those of a `Sample` that has every so many of the selected elements."""
+        if step not in self._by_step:
+            index_of, parts = self._selector.locator(self._shape), self._parts
+            self._by_step[step] = self._fields | {
+                "step": step,
+                "mark": hash((self._shape, self._selector.key(), step)),
+                "locate": index_of if step == parts == 1 else lambda at: index_of(at // parts * step),
+            }
+        return self._by_step[step]
+
+
+def sample(
+    site: Site,
+    node: int,
+    name: str,
+    found: Found,
+    real: Tensor,
+    shadow: Tensor | None,
+    call: Call | None,
+    scanner: whole.Scanner | None = None,
+) -> Sample:
+    """For a reference that no trial ran. With a `scanner`, the other elements are searched for NaN."""
+    rows = found.rows if shadow is None else found.rows | {"shadow": found.selector(shadow)}
+    (matrix,), step = matrices(rows, 1, thin=False)
+    scanned = scanner.scan(real, shadow) if scanner and rows["real"].numel() < real.numel() else None
+    fields = Description(name, real, call, found.selector).fields(step)
+    verified = rows["real"] is not rows["exact"]
+    return Sample(site, node, matrix, scanned, None, tuple(rows), found.scale, **fields, verified=verified)
+
+
+def matrices(rows: Mapping[str, Tensor], count: int, thin: bool) -> tuple[Sequence[Tensor], int]:
+    """Copies of the rows of `count` stacked results, as a matrix for each, and the step that thinned them."""
+    kept, step = list(rows.values()), 1
+    length = kept[0].numel() // count
+    if thin and length > SMALL:
+        step = comb_step(length)
+        kept = [row.reshape(count, -1)[:, ::step] for row in kept]
+    # `torch.stack` alone takes a slow path for mixed dtypes. A shadow may be on the host for want of room.
+    wide, device = wide_dtype(kept[0].dtype), kept[0].device
+    stacked = torch.stack([r if r.dtype is wide and r.device == device else r.to(device, wide) for r in kept])
+    if wide.is_complex:
+        stacked = torch.view_as_real(stacked)
+    return stacked.reshape(len(kept), count, -1).unbind(1), step
+
+
+def has_jumped(sample: Sample) -> bool:
+    """Whether the error of all elements is far beyond that of the inputs, and the sample does not show it."""
+    error, given, floor = sample.whole, sample.given, sample.working_format.unit_roundoff
+    if error is None or given is None or not whole.exceeds(error, given, floor):
+        return False
+    seen = whole.measure(sample.rows[0], sample.rows[sample.layout.index("shadow")])
+    return whole.exceeds(error, [*given, seen], floor)
 
 
 def padded(samples: list[Sample]) -> Tensor:
     """[layout, samples, elements] for samples that are sorted by length. Short ones end in zeros."""
-    longest = samples[-1].length
-    stacked = samples[0].rows.new_empty(len(samples[0].layout), len(samples), longest)
-    start = 0
-    for n, alike in groupby(samples, attrgetter("length")):
-        rows = [s.rows for s in alike]
-        part = stacked[:, start : (start := start + len(rows))]
-        torch.stack(rows, 1, out=part[:, :, :n])
-        if n < longest:
-            part[:, :, n:] = 0
+    matrices = [sample.rows for sample in samples]
+    count, longest = matrices[-1].shape
+    if matrices[0].shape[1] == longest:
+        return torch.stack(matrices, 1)
+    stacked, start = matrices[0].new_zeros(count, len(samples), longest), 0
+    for (_, length), alike in groupby(matrices, attrgetter("shape")):
+        rows = list(alike)
+        torch.stack(rows, 1, out=stacked[:, start : (start := start + len(rows)), :length])
     return stacked

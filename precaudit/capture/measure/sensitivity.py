@@ -43,7 +43,7 @@ def movements_of(
 
 def noise(call: Call, rule: Rule, results: Results, exact: Results, name: str) -> float:
     """The relative error that the kernel's algorithm is likely to make in fp32, from its noise in fp64."""
-    wide = reference.cut(call, rule, exhaustive=True)[0].call
+    wide = reference.cut(call, rule).call
     return noise_of(lambda nudge: reference.run_wide(wide.map(nudge), rule, results), {name: exact[name]})[
         name
     ]
@@ -79,13 +79,13 @@ def allowance(movement: Tensor, exact: Tensor, terms: int, fmt: Format) -> Tenso
 
 
 def allowed(
-    cuts: list[reference.Cut], rule: Rule, results: Results, name: str, terms: int, fmt: Format
+    cut: reference.Cut, rule: Rule, results: Results, name: str, terms: int, fmt: Format
 ) -> dict[str, Tensor]:
     """Rows for the measured elements of one result: what is "allowed", and what rounded "scalars" add.
 
     There are none if the nudged inputs are refused, or give another shape.
     """
-    piece, call = next(c for c in cuts if reference.selector_of(c.piece, name) is not None)
+    piece, call = cut
     try:
         exact = reference.evaluate(call, rule, results)
         rows = {
@@ -95,6 +95,8 @@ def allowed(
             rounded = call.replace(**change)
             moved = _distance(reference.evaluate(rounded, rule, results)[name], exact[name])
             rows["scalars"] = rows["scalars"] + moved if "scalars" in rows else moved
+    except torch.OutOfMemoryError:
+        raise  # the host may have room
     except (RuntimeError, KeyError):
         return {}
     is_complex = exact[name].is_complex()

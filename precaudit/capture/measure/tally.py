@@ -3,102 +3,123 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from operator import attrgetter
-from types import ModuleType
-from typing import Any
 
-from precaudit.capture.measure import columns
+import numpy as np
+from torch import Tensor
+
+from precaudit import _torch
+from precaudit.capture.measure.columns import columns
 from precaudit.capture.measure.examine import examined
 from precaudit.capture.measure.samples import READ_AS, Sample, padded
-from precaudit.capture.scan.twins import NumbaTwins
-from precaudit.numerics.formats import dtype_name
-from precaudit.numerics.stats import correct_bits
-from precaudit.records.ops import Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms
+from precaudit.numerics.formats import FP32
+from precaudit.records.ops import ULP_BINS, Bound, ErrorStats, Mark, OpRecord, Range, Split, Symptoms
 from precaudit.records.soundness import attributed
 
 _HEALTHY = Symptoms()
-_BATCH = 1 << 17
+_NO_COUNTS = (0,) * (len(ULP_BINS) + 1)
+_BATCH = 1 << 16
 """Elements of one row kind to work on at once on the CPU, so that the passes stay in the cache."""
 _WIDTHS = (64, 512, 1280, 2112, 4096)
 """Samples up to each of these lengths share a batch, since a pass costs more to start than to lengthen."""
 
 
-def tally(samples: list[Sample], twins: NumbaTwins | None = None) -> list[OpRecord]:
-    groups, elements = defaultdict(list), 0
+def tally(samples: list[Sample]) -> list[OpRecord]:
+    groups = defaultdict(list)
     for s in samples:
-        n = s.length
-        if s.extremes and math.isfinite(s.extremes[0]) and math.isfinite(s.extremes[1]):
-            s.extremes = None  # a GPU's are taken without a look
+        n = s.rows.shape[1]
         # Padding would count as one more distinct value of a narrowing cast.
         width = n if s.narrowing or n > _WIDTHS[-1] else _WIDTHS[bisect_left(_WIDTHS, n)]
         groups[s.rows.device, width, s.layout, s.format.name, s.narrowing].append(s)
-        elements += n * len(s.layout) * s.rows.is_cpu
-    twin = (twins or NumbaTwins()).columns(elements)
     batches = []
     for (device, n, *_), group in groups.items():
         size = max(1, _BATCH // n) if device.type == "cpu" else len(group)
-        group.sort(key=attrgetter("length"))
-        batches += [(part := group[i : i + size], _columns(part, twin)) for i in range(0, len(group), size)]
-    records = []
-    for part, found in batches:  # only now does the host wait for a GPU
-        rows = (zip(*column.T.tolist(), strict=True) for column in found.values())
-        records += [
-            _record(s, dict(zip(found, row, strict=True))) for s, *row in zip(part, *rows, strict=True)
-        ]
+        group.sort(key=attrgetter("rows.shape"))
+        for start in range(0, len(group), size):
+            batch = group[start : start + size]
+            batches.append((batch, columns(batch, padded(batch))))
+    # Only now does the host wait for a GPU.
+    records = [record for batch, found in batches for record in _records(batch, found)]
     return sorted(records, key=attrgetter("node"))
 
 
-def _columns(samples: list[Sample], twin: ModuleType | None) -> Mapping[str, Any]:
-    stacked = padded(samples)
-    quick = twin.columns(samples, stacked) if twin and stacked.is_cpu else None
-    return quick or columns.columns(samples, stacked)
+def _records(samples: list[Sample], found: dict[str, Tensor]) -> list[OpRecord]:
+    """Each part of the records is made for all the samples at once, from its columns."""
+    table = {name: _torch.as_array(column.cpu()) for name, column in found.items()}
+    measured = [s.rows.shape[1] for s in samples]
+    numel = np.array([s.numel for s in samples])
+    sampled = (numel > measured).tolist()
+    to_whole = np.sqrt(numel / measured)
+    missing = [None] * len(samples)
 
-
-def _stats(s: Sample, row: Sequence[float], measured: int, sampled: bool) -> ErrorStats:
-    rel, max_abs, median, p99, largest, position = row[:6]
-    histogram = tuple(map(int, row[6:])) if measured else (0,) * len(row[6:])
-    bits = correct_bits(rel, s.format)
-    return ErrorStats(
-        rel, max_abs, median, p99, largest, bits, histogram, measured, sampled, s.locate(position)
+    own = _stats(
+        samples, table["own"], [n * s.verified for s, n in zip(samples, measured, strict=True)], sampled
     )
+    total = _stats(samples, table["total"], measured, sampled) if "total" in table else missing
+    with np.errstate(over="ignore"):
+        operands, outputs, sums, *inherited = (table["split"].T * to_whole).tolist()
+        norms = (table["other"][:, 1] * to_whole).tolist()
+        table["symptoms"][:, 2] *= to_whole
+    splits = map(Split, inherited[0] if inherited else missing, operands, outputs, sums)
+    readings, _, real_marks, true_marks = table["other"].T.tolist()
+    marks = map(Mark, [s.mark for s in samples], real_marks, true_marks if inherited else missing)
+    symptoms = [Symptoms(*row) if any(row) else _HEALTHY for row in table["symptoms"].tolist()]
+    ranges = table["range"].tolist() if "range" in table else missing
+
+    records = []
+    parts = own, total, splits, marks, symptoms, norms, readings, table["bound"].tolist(), ranges
+    for s, own_stats, total_stats, split, mark, symptom, norm, reading, bounds, ends in zip(
+        samples, *parts, strict=True
+    ):
+        worst, probable, position, allowed = bounds
+        op = OpRecord(
+            site=s.site,
+            dtype=s.dtype,
+            shape=s.shape,
+            effective_format=(READ_AS[int(reading) - 1] if reading else s.operand_format).name,
+            own=own_stats,
+            total=total_stats,
+            split=split,
+            output=s.output,
+            norm=norm,
+            bound=Bound(s.scale.terms, worst, probable, s.locate(int(position)), allowed)
+            if s.scale
+            else None,
+            nonfinite=_range(s, ends) if ends or (s.whole and s.whole.extremes) else None,
+            symptoms=symptom,
+            mark=mark,
+            node=s.node,
+            working_format=s.working_format.name,
+            inside=s.inside,
+            on_gpu=s.on_gpu,
+            source_format=s.source_format.name if s.source_format else "",
+            cancels=s.cancels,
+        )
+        if s.terms or (s.scale and (worst > 1 or probable > 1)):
+            op = examined(op, s)
+        records.append(attributed(op) if op.pattern or s.working_format.precision < FP32.precision else op)
+    return records
 
 
-def _record(s: Sample, row: dict[str, Sequence[float]]) -> OpRecord:
-    measured, shadowed = s.length, "total" in row
-    numel = math.prod(s.shape) * (2 if s.dtype.is_complex else 1)
-    sampled, whole = measured < numel, math.sqrt(numel / measured)
-    split, extremes = row["split"], row.get("range")
-    reading, norm, real_mark, true_mark = row["other"]
-    worst, probable, position, allowed = row["bound"]
-    op = OpRecord(
-        site=s.site,
-        dtype=dtype_name(s.dtype),
-        shape=s.shape,
-        effective_format=(READ_AS[int(reading) - 1] if reading else s.operand_format).name,
-        own=_stats(s, row["own"], measured if s.verified else 0, sampled),
-        total=_stats(s, row["total"], measured, sampled) if shadowed else None,
-        split=Split(
-            split[3] * whole if shadowed else None, split[0] * whole, split[1] * whole, split[2] * whole
-        ),
-        output=s.output,
-        norm=norm * whole,
-        bound=Bound(s.scale.terms, worst, probable, s.locate(position), allowed) if s.scale else None,
-        nonfinite=Range(*extremes) if extremes and not all(map(math.isfinite, extremes[:2])) else None,
-        symptoms=_symptoms(row["symptoms"], whole) if any(row["symptoms"]) else _HEALTHY,
-        mark=Mark(hash((s.shape, s.selector.key(), s.step)), real_mark, true_mark if shadowed else None),
-        node=s.node,
-        working_format=s.working_format.name,
-        inside=s.inside,
-        on_gpu=s.on_gpu,
-        source_format=s.source_format.name if s.source_format else "",
-        cancels=s.cancels,
-    )
-    if s.terms or (op.bound and max(worst, probable) > 1):
-        op = examined(op, s)
-    return attributed(op)
+def _stats(
+    samples: list[Sample], rows: np.ndarray, measured: list[int], sampled: list[bool]
+) -> Iterator[ErrorStats]:
+    """From the rows of `error_columns`."""
+    with np.errstate(divide="ignore"):
+        bits = np.nan_to_num(-np.log2(rows[:, 0])).clip(0, samples[0].format.precision).tolist()
+    counts = rows[:, 6:].astype(np.int64).tolist()
+    histograms = [tuple(row) if n else _NO_COUNTS for row, n in zip(counts, measured, strict=True)]
+    positions = rows[:, 5].astype(np.int64).tolist()
+    worst = [s.locate(position) for s, position in zip(samples, positions, strict=True)]
+    return map(ErrorStats, *rows[:, :5].T.tolist(), bits, histograms, measured, sampled, worst)
 
 
-def _symptoms(row: Sequence[float], whole: float) -> Symptoms:
-    flushed, flushed_energy, update, *others = row
-    return Symptoms(flushed, flushed_energy, update * whole, *others)
+def _range(sample: Sample, of_the_sample: list[float] | None) -> Range | None:
+    """The scan's extremes come first. Without a shadow it has only two, and the sample gives the others."""
+    scanned = sample.whole.extremes if sample.whole else ()
+    if of_the_sample is None:
+        exact = sample.rows[1]
+        of_the_sample = [0.0, 0.0, exact.min().item(), exact.max().item()]
+    ends = [*scanned, *of_the_sample[len(scanned) :]]
+    return None if math.isfinite(ends[0]) and math.isfinite(ends[1]) else Range(*ends)

@@ -4,7 +4,6 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -22,6 +21,7 @@ from precaudit.capture.observe.frameworks import is_redirected
 from precaudit.capture.observe.models import is_wrapper, join, leaves, walk, wrapped_by
 from precaudit.capture.observe.observer import Observer
 from precaudit.records.ops import Site
+from precaudit.records.plain import altered
 from precaudit.records.values import Kind
 
 
@@ -142,7 +142,7 @@ class Hooks:
         with observer.observing("input") as site:
             if len(stack) == 1:
                 observer.advance(site, training=learning)
-                site = replace(site, step=len(self.builder.steps))
+                site = altered(site, step=len(self.builder.steps))
             step = self.builder.step
             (step.training if training else step.evaluating).add(name)
             if outermost:
@@ -214,7 +214,7 @@ class Hooks:
         def on_gradient(grad: Tensor | None) -> None:
             if grad is not None and not capturing():
                 with self.observer.observing("gradient") as now:
-                    here = replace(site, op=now.op, phase=now.phase, step=now.step)
+                    here = altered(site, op=now.op, phase=now.phase, step=now.step)
                     self.observer.boundary(Kind.BOUNDARY_GRADIENT, name, grad, here, call, batch)
 
         if tensor.grad_fn is not None:

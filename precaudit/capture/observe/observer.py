@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.observe import frameworks
 from precaudit.capture.observe.models import Models, leaves
 from precaudit.capture.observe.partitions import Partitions
-from precaudit.capture.scan.summaries import Pending
+from precaudit.capture.scan.summaries import Pending, Positions
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import describe
 from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
+from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Observation
 
 _EARLY_CALLS = 16
@@ -70,9 +70,10 @@ class Observer:
             self.builder.unaudited(site, f"{kind} {name} is a DTensor whose parts do not add up to it")
             return
         state = self.provenance.read(local, site)
-        shadow, node = self.provenance.shadow(local, state), state.node
-        taint = state.taint
-        if self.provenance.memory.devices.lack_fp64([local]):  # summaries are made in fp64
+        shadow, node, taint = self.provenance.resident(local, state), state.node, state.taint
+        if not local.is_cpu and self.provenance.memory.devices.lack_fp64(
+            [local]
+        ):  # summaries are made in fp64
             local = local.cpu()
             shadow = None if shadow is None else local
         if index is not None:
@@ -81,27 +82,22 @@ class Observer:
         if (divisor := options.pop("divisor", None)) is not None:
             local, shadow = (
                 local / divisor.to(local.dtype),
-                shadow if shadow is None else shadow / divisor.double(),
+                shadow if shadow is None else shadow / divisor.to(shadow.device, torch.float64),
             )
         if parts != 1:
             local, shadow = local / parts, None if shadow is None else shadow / parts
-        summaries, weights = self.provenance.summaries, options.pop("weights", None)
-        by_position = options.pop("by_position", False) and index is None
+        if options.pop("by_position", False) and index is None:
+            options["positions"] = Positions.TOKENS if kind is Kind.INPUT else Positions.SKETCHES
+        options["weights"] = self._weights(options.get("weights"), local)
+        options.setdefault("bag", kind in (Kind.START, Kind.GRADIENT, Kind.PARAMETER))
+        if kind is Kind.START and shadow is not None and shadow is not local:
+            options |= {"bag": False, "bag_of_shadow": True}
         if shadow is None and kind is not Kind.WATCHED:
-            value = summaries.fingerprint(local)
-        elif kind is Kind.START and shadow is not None and shadow is not local:
-            value = summaries.with_bag(summaries.summarise(local, shadow, **options), shadow)
+            value = self.provenance.summaries.fingerprint(local)
         else:
-            options.setdefault("bag", kind in (Kind.START, Kind.GRADIENT, Kind.PARAMETER))
-            value = summaries.summarise(local, shadow, **options)
-        if weights is not None and shadow is not None:
-            value = self._with_moments(value, shadow, weights)
-        if by_position and shadow is not None and kind is Kind.INPUT:
-            value = summaries.with_tokens(value, shadow)
-        elif by_position and shadow is not None:
-            value = summaries.with_position_sketches(value, local, shadow)
+            value = self.provenance.summaries.summarise(local, shadow, **options)
         if index is not None:
-            value = _in_mesh(value, tensor)
+            value.fields["mesh"] = _torch.first_of_mesh(tensor)
         if kind in (Kind.PARAMETER, Kind.BUFFER):
             self._seen[kind, name] = node
         buffer = kind is Kind.START and not state.parameter
@@ -123,12 +119,14 @@ class Observer:
             if not site.replayed:
                 self.observe(Kind.LOSS, "", tensor, site, self.builder.step.calls)
 
-    def _with_moments(self, value: Pending, shadow: Tensor, parameter: Tensor) -> Pending:
+    def _weights(self, parameter: Tensor | None, like: Tensor) -> Tensor | None:
+        """The shadow of the parameter that a gradient belongs to, if they are laid out alike."""
+        if parameter is None or self.provenance.own_only:
+            return None
         local = _torch.local_part(parameter)[0]
-        if not _torch.has_memory(local) or (local.shape, local.device) != (shadow.shape, shadow.device):
-            return value
-        weights = memory.peek(local, self.provenance.touch(local))
-        return self.provenance.summaries.with_moments(value, shadow, weights)
+        if not _torch.has_memory(local) or (local.shape, local.device) != (like.shape, like.device):
+            return None
+        return memory.resident(local, self.provenance.touch(local))
 
     def boundary(self, kind: Kind, name: str, crossing: Tensor, site: Site, call: int, batch: int) -> None:
         """Sketch what crosses a module's boundary. A tensor that crosses several is sketched once."""
@@ -136,19 +134,20 @@ class Observer:
         if not _torch.has_memory(tensor) or (index is not None and _torch.parts_divisor(crossing) != 1):
             return
         state = self.provenance.read(tensor, site)
-        if self.provenance.memory.devices.lack_fp64([tensor]):
+        if not tensor.is_cpu and self.provenance.memory.devices.lack_fp64([tensor]):
             return
         node, taint = state.node, state.taint
         key = node, tensor.storage_offset(), tensor.shape, tensor.stride(), batch, index
         if key not in self._boundaries:
-            summaries, shadow = self.provenance.summaries, memory.peek(tensor, state)
-            shard = None if index is None else (tuple(crossing.shape), index)
-            value = summaries.boundary(tensor, shadow, batch if index is None else 0, shard)
+            summaries, shadow = self.provenance.summaries, memory.resident(tensor, state)
             if index is not None:
-                value = _in_mesh(value, crossing)
-            elif kind is Kind.BOUNDARY and not self.builder.steps:
-                value = summaries.with_positions(value, shadow, every=call < _EARLY_CALLS)
-            self._boundaries[key] = _once(value)
+                self._boundaries[key] = summaries.boundary(tensor, shadow, 0, (tuple(crossing.shape), index))
+                self._boundaries[key].fields["mesh"] = _torch.first_of_mesh(crossing)
+            else:
+                positions = None
+                if kind is Kind.BOUNDARY and not self.builder.steps:
+                    positions = Positions.EVERY if call < _EARLY_CALLS else Positions.LAST
+                self._boundaries[key] = summaries.boundary(tensor, shadow, batch, positions=positions)
         value = self._boundaries[key]
         self.builder.add_observation(lambda: Observation(kind, name, site, value(), node, call, taint))
 
@@ -166,7 +165,7 @@ class Observer:
     def add_model(self, model: nn.Module, site: Site) -> None:
         self.models.add(model)
         state = [
-            (name, tensor, trained, replace(site, op="start", module=owner))
+            (name, tensor, trained, altered(site, op="start", module=owner))
             for name, owner, tensor, trained in self.models.state()
         ]
         self._replaced |= self.restore(state, self.models.attributes)
@@ -201,7 +200,7 @@ class Observer:
         for parameter in _parameters(optimizer):
             if id(parameter) not in self._names and not self._adopted(parameter, site):
                 self._loose.append((f"param{len(self._loose)}", "", parameter, True))
-                self._start(self._loose[-1][0], parameter, True, replace(site, op="start"))
+                self._start(self._loose[-1][0], parameter, True, altered(site, op="start"))
             local = _torch.local_part(parameter)[0]
             if not type(optimizer).__module__.startswith("torch.optim") and _torch.has_memory(local):
                 self._guard(local, site)
@@ -219,7 +218,7 @@ class Observer:
         """Whether the parameter belongs to a model that has gained or swapped it since the trace began."""
         for name, owner, tensor, trained in self.models.state():
             if tensor is parameter:
-                self._start(name, tensor, trained, replace(site, op="start", module=owner))
+                self._start(name, tensor, trained, altered(site, op="start", module=owner))
                 return True
         return False
 
@@ -261,7 +260,7 @@ class Observer:
         with self.builder.staging:
             for name, parameter in named:
                 if parameter.grad is not None and not frameworks.has_gradient_elsewhere(parameter):
-                    here = replace(
+                    here = altered(
                         site, op="gradient", module=self.locator.owner(parameter) or "", phase=Phase.BACKWARD
                     )
                     self.observe(Kind.GRADIENT, name, parameter.grad, here, divisor=scale, weights=parameter)
@@ -292,7 +291,7 @@ class Observer:
             self._gradients(fresh, site)
 
     def end_step(self, site: Site) -> None:
-        site = replace(site, step=len(self.builder.steps))
+        site = altered(site, step=len(self.builder.steps))
         self._take_back(site)
         self._new_gradients(site)
         with self.builder.staging:
@@ -319,7 +318,7 @@ class Observer:
         evaluated, self._evaluating = self._evaluating, False
         if not evaluated or self.builder.step.backward:
             return
-        last, restored = replace(site, step=len(self.builder.steps) - 1), []
+        last, restored = altered(site, step=len(self.builder.steps) - 1), []
         for name, owner, tensor, trained in self._state():
             kind, here = _as_state(last, owner, trained)
             local = _torch.local_part(tensor)[0]
@@ -337,24 +336,8 @@ class Observer:
 
 def _as_state(site: Site, owner: str, trained: bool) -> tuple[Kind, Site]:
     kind, phase = (Kind.PARAMETER, Phase.OPTIMIZER) if trained else (Kind.BUFFER, Phase.FORWARD)
-    return kind, replace(site, op=kind.value, module=owner, phase=phase)
+    return kind, altered(site, op=kind.value, module=owner, phase=phase)
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _in_mesh(value: Pending, tensor: Tensor) -> Pending:
-    mesh = _torch.first_of_mesh(tensor)
-    return lambda: replace(value(), mesh=mesh)
-
-
-def _once(pending: Pending) -> Pending:
-    waiting, resolved = [pending], []
-
-    def resolve() -> Any:
-        if waiting:  # it is dropped, since it may hold a buffer of copies from a GPU
-            resolved.append(waiting.pop()())
-        return resolved[0]
-
-    return resolve

@@ -5,30 +5,24 @@ import math
 import statistics
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from precaudit.capture.devices.staging import Staging, keeping_subnormals
 from precaudit.capture.intercept.sites import Place
 from precaudit.capture.keep.keeper import Keeper
-from precaudit.capture.measure import batched
-from precaudit.capture.measure.deferred import Deferred
-from precaudit.capture.measure.samples import Extremes, Sample
-from precaudit.capture.measure.tally import tally
-from precaudit.capture.scan.twins import NumbaTwins
-from precaudit.capture.scan.whole import JUMP
+from precaudit.capture.measure.ledger import Ledger
+from precaudit.capture.scan.twins import Twins
 from precaudit.errors import describe
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
 from precaudit.records.rounded import Rounded
 from precaudit.records.sealing import sealed
-from precaudit.records.soundness import Soundness, soundness
 from precaudit.records.trace import Step
 from precaudit.records.values import RESULTS, Kind, Observation
 from precaudit.rules.registry import Unsupported
@@ -36,13 +30,8 @@ from precaudit.rules.registry import Unsupported
 MAX_NODES = 150_000
 """A trace that holds this many results is full, whatever its number of steps."""
 _TROUBLED_BATCHES = 8
-_WAITING_ELEMENTS = 1 << 22
-_PATIENCE = 16
-"""This many times as much may wait if it is a GPU's, since each flush stalls the GPU."""
 _WAITING_BYTES = 1 << 27
 """Of pinned host memory."""
-_LONGEST_SENT = 1 << 17
-"""A longer sample, as `exhaustive` takes them, gets its statistics on its own device."""
 _WAITING_NODES = 20_000
 
 Flushed = tuple[dict[int, Node], list[OpRecord], list[Observation]]
@@ -89,9 +78,10 @@ class OpenStep:
 
 
 class TraceBuilder:
-    def __init__(self, detailed_steps: int, twins: NumbaTwins) -> None:
+    def __init__(self, detailed_steps: int, twins: Twins) -> None:
         self.lock, self.twins = threading.RLock(), twins
         self.staging = Staging()
+        self.ledger = Ledger(twins, self.staging, self.unaudited)
         self.keeper = Keeper()
         self.rank, self.detailed_steps = 0, detailed_steps
         self.before_site: Callable[[], None] | None = None
@@ -115,12 +105,7 @@ class TraceBuilder:
         self._next = 0
         self._new: dict[int, Node] = {}
         self._late: list[tuple[int, str, Callable[[Any], Any], Any]] = []
-        self._closer: list[Sample] = []
-        self._samples: list[Sample] = []
-        self._batches: dict[Any, batched.Batch] = {}
-        self._deferred: list[Deferred] = []
         self._unresolved: list[Callable[[], Observation]] = []
-        self._waiting = 0
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
         self._troubled: set[Any] = set()
@@ -149,48 +134,15 @@ class TraceBuilder:
     def node(self, key: int | None) -> Node | None:
         return None if key is None else self._new.get(key) or self.nodes.get(key)
 
+    def note(self, key: int, name: str, value: Any) -> None:
+        """Set a field of a node that is not yet flushed. Until then no record holds it, and it may change."""
+        object.__setattr__(self._new[key], name, value)
+
     def fill_later(self, key: int, name: str, convert: Callable[[Any], Any], value: Any) -> None:
-        """Set a node's field to `convert(value)` at the flush. A tensor is on the host by then."""
-        if isinstance(value, Tensor) and not value.is_cpu:
-            value = self.staging.take(value)
+        """`note` the field as `convert(value)` at the flush. A tensor is on the host by then."""
+        if isinstance(value, Tensor):
+            value = self.staging.fetch(value)
         self._late.append((key, name, convert, value))
-
-    def staged(self, extremes: Extremes | None) -> Extremes | None:
-        return extremes and [x if x.is_cpu else self.staging.take(x) for x in extremes]
-
-    def add_sample(self, sample: Sample) -> None:
-        rows = sample.rows
-        if not rows.is_cpu:
-            with self.staging:
-                self.staging.include(rows.device)
-                sample.rows = self.staging.take(rows) if sample.length <= _LONGEST_SENT else rows
-                sample.extremes = self.staged(sample.extremes)
-        self._samples.append(sample)
-        self._waiting += rows.numel() // (1 if rows.is_cpu else _PATIENCE)
-
-    def add_deferred(self, deferred: Deferred) -> None:
-        self._deferred.append(deferred)
-
-    def add_closer_look(self, sample: Sample) -> None:
-        """A second measurement of a result, of all its elements. It replaces the first if it shows more."""
-        self._closer.append(sample)
-        self._waiting += sample.rows.numel()
-
-    def add_to_batch(
-        self,
-        result: batched.Result,
-        output: str,
-        operands: batched.Operands,
-        rows: dict[str, Tensor],
-        on_cpu: bool,
-    ) -> None:
-        call = operands.call
-        kind = call.op, operands.scalars, operands.dtype, on_cpu, *rows
-        if (batch := self._batches.get(kind)) is None:
-            batch = self._batches[kind] = batched.Batch(call, operands.dtype, output)
-        batch.add(result, call, rows)
-        elements = rows["real"].numel() * (len(rows) + 3)  # the rows that its sample will have
-        self._waiting += elements // (1 if on_cpu else _PATIENCE)
 
     def add_observation(self, resolve: Callable[[], Observation]) -> None:
         self._unresolved.append(resolve)
@@ -214,8 +166,8 @@ class TraceBuilder:
             self._rounded[key] = rounded
 
     def flush_if_due(self) -> None:
-        full = self._waiting > _WAITING_ELEMENTS or self.staging.nbytes > _WAITING_BYTES
-        if full or len(self._new) > _WAITING_NODES:
+        """Mostly the flush is left to the end of the step."""
+        if self.ledger.is_full or self.staging.nbytes > _WAITING_BYTES or len(self._new) > _WAITING_NODES:
             self.flush()
 
     def flush(self) -> None:
@@ -226,23 +178,22 @@ class TraceBuilder:
     def _flush(self) -> None:
         with suppress(RuntimeError, Unsupported):  # copies that have failed fail again below, and are listed
             self.before_flush()
-        samples, nodes, late, unresolved = self._samples, self._new, self._late, self._unresolved
-        self._samples, self._new, self._late, self._unresolved, self._waiting = [], {}, [], [], 0
-        batches: list[batched.Batch | Deferred] = [*self._batches.values(), *self._deferred]
-        self._batches, self._deferred = {}, []
+        late, unresolved, self._late, self._unresolved = self._late, self._unresolved, [], []
         try:
             self.staging.wait()
         except Exception as error:
-            for node in nodes.values():
+            for node in self._new.values():
                 self.unaudited(node.site, f"its values did not arrive from the GPU ({describe(error)})")
-            samples, batches, late, unresolved, self._closer = [], [], [], [], []
+            late, unresolved = [], []
+            self.ledger.clear()
         self.staging.nbytes = 0
-        ops = self._tally(samples + self._evaluate(batches))
-        for key, name, convert, value in late:
-            nodes[key] = replace(nodes[key], **{name: convert(value)})
-        if self._closer:
-            closer, self._closer = {op.node: op for op in self._tally(self._closer)}, []
-            ops = [_more_telling(op, closer.get(op.node)) for op in ops]
+        ops, notes = self.ledger.flush()
+        for key, name, value in (
+            *notes,
+            *((key, name, convert(value)) for key, name, convert, value in late),
+        ):
+            self.note(key, name, value)
+        nodes, self._new = self._new, {}
         nodes, ops, observations = self.review((nodes, ops, [resolve() for resolve in unresolved]))
         ops = [op for op in ops if op.node not in self._rehearsed]
         self.keeper.flushed(ops)
@@ -260,24 +211,6 @@ class TraceBuilder:
             step.summarised = True
             self._summarise(ops, nodes, observations, bool(troubled))
         self.full = self.full or len(self.nodes) > MAX_NODES
-
-    def _evaluate(self, batches: Iterable[batched.Batch | Deferred]) -> list[Sample]:
-        samples: list[Sample] = []
-        for batch in batches:
-            try:
-                samples += batch.samples()
-            except Exception as error:
-                for result in batch.results:
-                    self.unaudited(result.site, why_unchecked(error))
-        return samples
-
-    def _tally(self, samples: list[Sample]) -> list[OpRecord]:
-        try:
-            return tally(samples, self.twins)
-        except Exception as error:
-            for sample in samples:
-                self.unaudited(sample.site, f"its statistics failed: {describe(error)}")
-            return []
 
     def _summarise(
         self, ops: list[OpRecord], nodes: dict[int, Node], observations: list[Observation], troubled: bool
@@ -331,15 +264,6 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _more_telling(sampled: OpRecord, whole: OpRecord | None) -> OpRecord:
-    """The mark stays that of the sample, by which another run finds this result."""
-    if whole is None or (soundness(whole) is Soundness.SOUND and whole.own.rel <= JUMP * sampled.own.rel):
-        return sampled
-    return replace(
-        whole, mark=sampled.mark, symptoms=sampled.symptoms if sampled.symptoms.update else whole.symptoms
-    )
-
-
 @lru_cache(maxsize=1024)
 def _site(op: str, place: Place, step: int, rank: int) -> Site:
     return Site(
@@ -354,12 +278,3 @@ def _site(op: str, place: Place, step: int, rank: int) -> Site:
         place.caller,
         place.replayed,
     )
-
-
-def why_unchecked(error: Exception) -> str:
-    """What to list for an op whose reference raised this."""
-    if isinstance(error, Unsupported):
-        return str(error)
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
-        return "there was no memory for its shadow; trace with own_only=True, which keeps none"
-    return f"its fp64 reference failed ({describe(error)})"

@@ -274,7 +274,7 @@ class Restorer:
             value = summaries.summarise(real, real, identity=True, bag=True)
         else:
             wide = shadow.to(real.device, torch.float64)
-            value = summaries.with_bag(summaries.summarise(real, wide, identity=True), wide)
+            value = summaries.summarise(real, wide, identity=True, bag_of_shadow=True)
         self.provenance.builder.add_observation(
             lambda: Observation(Kind.START, name, site, value(), node, derived=True)
         )

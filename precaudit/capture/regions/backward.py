@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from precaudit import _torch
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.regions.reference import GRADIENT, Trial, gradients, key
 from precaudit.capture.regions.results import Results
 from precaudit.records.ops import Phase

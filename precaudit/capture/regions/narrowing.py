@@ -37,7 +37,9 @@ class Slice:
             inputs = _torch.tree_unflatten(trial.copies.inputs(), self.layout)
         seeds = None if cotangents is None else [cotangents.get(i) for i in range(self.outputs)]
         with trial.ambient.restored():
-            keep_graph(builder, key, self.module, inputs, seeds, trial.backend)
+            if (node := builder.node(key)) is not None:
+                with builder.lock:
+                    keep_graph(builder.keeper, node.site, key, self.module, inputs, seeds, trial.backend)
 
 
 def shortest_wrong(module: fx.GraphModule, trial: Trial, backward: bool) -> Slice | None:

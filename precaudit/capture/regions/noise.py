@@ -53,7 +53,7 @@ class Noise(_torch.QuickMode):
             self.unsure |= decisions.is_ranking(call.op) and bool(decisions.ties(call))
             for part in rule.split(call) if rule.split else (call,):
                 resolved = rule.resolve(part) if rule.resolve else part
-                parts.append((part, reference.cut(resolved, rule, exhaustive=True)[0].call))
+                parts.append((part, reference.cut(resolved, rule).call))
         returned = func(*args, **kwargs)
         with self._attempt():
             for i, (part, wide) in enumerate(parts):

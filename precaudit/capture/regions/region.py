@@ -12,7 +12,7 @@ from torch import Tensor
 
 from precaudit import _torch
 from precaudit.capture.devices.streams import capturing
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.regions.ambient import Ambient
 from precaudit.capture.regions.backward import Backward
 from precaudit.capture.regions.copies import Copies

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from precaudit import _torch
 from precaudit.capture.measure import reference as measuring
+from precaudit.capture.measure import samples
 from precaudit.capture.regions import judging
 from precaudit.capture.regions.copies import NOT_DENSE, Copies
 from precaudit.capture.regions.judging import Pair
@@ -237,7 +238,7 @@ class Results:
             narrowed.ops if narrowed else (),
             self.hidden_call,
         )
-        self.builder.fill_later(key, "fused", lambda value: value, fused)
+        self.builder.note(key, "fused", fused)
         if is_inexact(real):
             self._add_sample(pair, site, key, working)
         return key
@@ -248,8 +249,10 @@ class Results:
         exact = pair.twin if pair.gap <= pair.error else pair.shadow
         found = measuring.Found(selector, {"real": selector(pair.real), "exact": selector(exact)}, None)
         shadow = None if self.provenance.own_only else pair.shadow
-        sample = measuring.sample(site, key, "out", found, pair.real, shadow, None, thin=False)
-        self.builder.add_sample(replace(sample, inside=pair.inside, working_format=pair.narrow or working))
+        sample = samples.sample(site, key, "out", found, pair.real, shadow, None, self.builder.ledger.scanner)
+        self.builder.ledger.add_sample(
+            replace(sample, inside=pair.inside, working_format=pair.narrow or working)
+        )
 
     def _words(self, name: str) -> str:
         kind, position = name.split()

@@ -1,4 +1,4 @@
-"""What `scans.py`, `waves.py` and `whole.py` compute, for tensors on the CPU. Importing it loads numba.
+"""What `elements.py` and `whole.py` compute, for tensors on the CPU. Importing it loads numba.
 
 A function gives None for a tensor that it cannot take, such as one with masked elements.
 """
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from precaudit.capture.scan import waves
-from precaudit.capture.scan.scans import HEAD, Scan
-from precaudit.numerics import sketch, stats_numba, weights
+from precaudit.capture.scan.elements import HEAD, Scan
+from precaudit.numerics import sketch, weights
 from precaudit.numerics import sketch_numba as kernels
 from precaudit.numerics.sketch import SUSPECT, WIDTH
 from precaudit.records.values import WHOLE
@@ -28,9 +28,8 @@ _AS_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 @np.errstate(all="ignore")
-def scan(
-    flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...], total: bool, bag: bool
-) -> Scan | None:
+def scan(flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...], bag: bool) -> Scan | None:
+    total = len(hashed) > 1  # which, like the narrower formats, only identifies a tensor
     first, before = divmod(offset, WIDTH)
     wide = flat.dtype is torch.float64 and not hashed
     if before or not flat.shape[0] or not (wide or flat.dtype is torch.float32):
@@ -50,7 +49,7 @@ def scan(
             found.digests[kind] = _digest(sums, by_column[: WIDTH * kind.itemsize // 8])
         if total:
             head = data[: 4 * HEAD].copy().view(np.float32)
-            found.total = totals.sum()
+            found.total = float(totals.sum())
             found.fits = dict(zip(hashed[1:], kernels.fits(head), strict=True))
         if bag:
             found.bag = (bags * sketch.BAG_FACTORS[1]).sum()
@@ -59,7 +58,7 @@ def scan(
     if numel <= WHOLE:
         found.sketch = data.view(_AS_NUMPY[flat.dtype]).astype(np.float64)
     else:
-        found.sketch = kernels.folded(term, weights.array(sketch.BY_COLUMN, WIDTH, 2))
+        found.sketch = sketch.folded(np.asarray(term))
     return found
 
 
@@ -91,7 +90,7 @@ def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, float] | Non
 
 
 @np.errstate(all="ignore")
-def wave_products(x: Tensor) -> np.ndarray | None:
+def wave_products(x: Tensor) -> tuple[np.ndarray, float, float] | None:
     if not x.numel() or (flat := _floats(x)) is None or (cut := waves.cut(x.shape)) is None:
         return None
     rows, columns = waves.table(x.shape[:cut], x.dim() - cut, x.device).numpy(), _by_wave(x.shape[cut:])
@@ -100,23 +99,24 @@ def wave_products(x: Tensor) -> np.ndarray | None:
         lambda i, j: kernels.wave_products(_aligned(matrix[i:j]), rows[i:j], columns), *matrix.shape
     )
     found: np.ndarray = np.add.reduce(parts)
-    return found if np.abs(found[:-2]).max() < SUSPECT else None
+    products, (mass, squares) = found[:-2].reshape(waves.NO_PRODUCTS.shape), found[-2:].tolist()
+    return (products, mass, squares) if np.abs(products).max() < SUSPECT else None
 
 
 @np.errstate(all="ignore")
-def moments(x: Tensor, w: Tensor) -> np.ndarray | None:
+def moments(x: Tensor, w: Tensor) -> tuple[float, ...] | None:
     if not x.numel() or (values := _floats(x)) is None or (weights := _floats(w)) is None:
         return None
     parts = _chunks(
         lambda i, j: kernels.moments(_aligned(values[i:j]), _aligned(weights[i:j])), len(values), 1
     )
-    return np.add.reduce(parts)
+    return tuple(np.add.reduce(parts).tolist())
 
 
 def whole_error(real: Tensor, true: Tensor) -> tuple[float, float, float, float] | None:
     if not real.numel() or (x := _floats(real)) is None or (y := _floats(true)) is None:
         return None
-    parts = _chunks(lambda i, j: stats_numba.whole_error(_aligned(x[i:j]), _aligned(y[i:j])), len(x), 1)
+    parts = _chunks(lambda i, j: kernels.whole_error(_aligned(x[i:j]), _aligned(y[i:j])), len(x), 1)
     errors, sizes, worst, largest = zip(*parts, strict=True)
     return sum(errors), sum(sizes), max(worst), max(largest)
 

@@ -1,39 +1,26 @@
-"""The pass over a tensor that gives its waves, which `numerics/waves.py` defines. It waits for no GPU."""
+"""The tables of weights that give a tensor's waves, which `numerics/waves.py` defines."""
 
 import math
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from precaudit.capture.scan import scans
 from precaudit.numerics import waves
 
+NO_PRODUCTS = np.zeros((2 * waves.COUNT, 2 * waves.COUNT))
 _LONGEST = 1 << 18
 """Rows of a table of weights. A longer axis, such as a flat buffer's, gets no waves."""
 
 
-def products(x: Tensor) -> Tensor | None:
-    """What `waves.from_products` takes, flattened, and then the sums of all sizes and of all squares."""
-    leading = cut(tuple(x.shape))
-    if leading is None or x.is_complex():
+def tables(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """The weights of the rows and of the columns of the matrix that a tensor of this shape is read as."""
+    leading = cut(shape)
+    if leading is None:
         return None
-    if not x.numel():
-        return torch.zeros(4 * waves.COUNT**2 + 2, dtype=torch.float64, device="cpu")
-    rows = table(tuple(x.shape[:leading]), x.dim() - leading, x.device)
-    columns = table(tuple(x.shape[leading:]), 0, x.device)
-    matrix = x.reshape(len(rows), len(columns))
-    at_once = max(1, (1 << 17 if x.is_cpu else 1 << 25) // len(columns))  # on the CPU it stays in the cache
-    if len(rows) <= at_once:
-        return _of_block(matrix, rows, columns)
-    blocks = zip(matrix.split(at_once), rows.split(at_once), strict=True)
-    return torch.stack([_of_block(block, weights, columns) for block, weights in blocks]).sum(0)
-
-
-def _of_block(block: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    product, block, _ = scans.clean(lambda x: rows.T @ x @ columns, block.double())
-    flat = block.reshape(-1)
-    return torch.cat([product.view(-1), flat.abs().sum()[None], flat.dot(flat)[None]])
+    rows, columns = shape[:leading], shape[leading:]
+    return table(rows, len(columns), device), table(columns, 0, device)
 
 
 @lru_cache(maxsize=1024)

@@ -42,12 +42,10 @@ class Injector(_torch.QuickMode):
         with _torch.unobserved():
             parts = rule.split(call) if rule.split else [call]
             parts = [rule.resolve(part) if rule.resolve else part for part in parts]
-            early = [
-                reference.cut(part, rule, True) if chosen and rule.written(part) else None for part in parts
-            ]
+            early = [reference.cut(part, rule) if chosen and rule.written(part) else None for part in parts]
         returned = func(*args, **kwargs)
         with _torch.unobserved(), _torch.lazy_views_restored():
-            for i, (part, cuts) in enumerate(zip(parts, early, strict=True)):
+            for i, (part, cut) in enumerate(zip(parts, early, strict=True)):
                 own = returned[i : i + 1] if rule.split and returned is not None else returned
                 results = {n: t for n, t in rule.results(part, own).items() if _torch.has_memory(t)}
                 for name, real in results.items():
@@ -56,13 +54,13 @@ class Injector(_torch.QuickMode):
                 weights = {n: w for n in results if (w := self._weights.get((number, i, n)))}
                 if weights:
                     drawn = part.replace(**rule.drawn(part, own)) if rule.drawn else part
-                    self._inject(cuts or reference.cut(drawn, rule, True), rule, results, weights)
+                    self._inject(cut or reference.cut(drawn, rule), rule, results, weights)
         return returned
 
     def _inject(
-        self, cuts: list[reference.Cut], rule: Rule, results: dict[str, Tensor], weights: dict[str, float]
+        self, cut: reference.Cut, rule: Rule, results: dict[str, Tensor], weights: dict[str, float]
     ) -> None:
-        exact = reference.run_wide(cuts[0].call, rule, results)
+        exact = reference.run_wide(cut.call, rule, results)
         for name, weight in weights.items():
             real = results[name]
             error = (real - exact[name]).nan_to_num_(0, 0, 0)  # a mask that became -inf is no error

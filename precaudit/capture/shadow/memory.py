@@ -1,7 +1,9 @@
 """Shadow memory. A storage has one fp64 shadow, and a tensor's shadow is the same view of that."""
 
 import ctypes
+import sys
 import weakref
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,7 +17,10 @@ from precaudit.rules.sampling import is_dense
 
 _PROBED_WHOLE = 2048
 """Storages up to this many bytes are compared whole on each use; larger ones in three places."""
-_SPOT = ctypes.c_char * 64
+_SPOT = 64
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
+"""The address space as one array. A slice of it is the quickest way to read a storage's bytes."""
+_HOST = torch.device("cpu")
 _TEETH = 32
 """On a device, so many words of a larger storage are compared."""
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -28,11 +33,16 @@ _BAND = 256
 class _Buffer:
     """A storage's shadow, dense and of any shape. A cast shares its input's until one is written."""
 
-    __slots__ = ("data", "users")
+    __slots__ = ("data", "is_away", "users")
 
-    def __init__(self, data: Tensor) -> None:
+    def __init__(self, data: Tensor, is_away: bool = False) -> None:
         self.data = data
+        self.is_away = is_away
+        """It belongs to a device's storage, and waits on the host for want of room."""
         self.users = 0
+
+    def move(self, device: torch.device, *, away: bool) -> None:
+        self.data, self.is_away = self.data.to(device), away
 
     @property
     def flat(self) -> Tensor:
@@ -75,7 +85,7 @@ class StorageState:
         """The node that wrote it last."""
         self.taint = 0
         self.whole: Any = None
-        """The error of all its elements, if it was large enough to be watched."""
+        """The error of all its elements, if it was large enough to be scanned."""
         self.levels: Any = None
         """If it holds quantised values, what they would be without rounding."""
         self.blank = False
@@ -148,69 +158,75 @@ def is_reinterpreted(tensor: Tensor, state: StorageState) -> bool:
     return not state.exact
 
 
-def shadow(tensor: Tensor, state: StorageState) -> Tensor:
-    """The tensor's shadow, to be read."""
-    if state.buffer is not None and tensor.dtype is state.dtype:
-        data = state.buffer.data
-        # Most tensors are read as they were made. With the same layout, a view is the whole storage.
-        same = data.shape == tensor.shape and data.stride() == tensor.stride() and not tensor.is_neg()
-        return data if same else _view(data, tensor)
-    if is_reinterpreted(tensor, state):
-        return tensor.to(wide_dtype(tensor.dtype))
+def shadow(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
+    """The tensor's shadow, to be read. It is brought to the tensor's device, or else `on_host`."""
+    buffer = state.buffer
+    if buffer is not None and tensor.dtype is state.dtype:
+        return _view(buffer.data if buffer.is_away is on_host else _data(tensor, state, on_host), tensor)
+    on_its_own = is_reinterpreted(tensor, state)
     if state.buffer is None:
         # A slice of a large data set is converted on its own, so that the whole is never shadowed.
-        a_slice = state.nbytes > _LARGE and 8 * tensor.numel() * tensor.element_size() < state.nbytes
-        if a_slice or not is_inexact(tensor):
-            return tensor.to(wide_dtype(tensor.dtype))
+        a_slice = state.nbytes > _LARGE and 8 * tensor.nbytes < state.nbytes
+        on_its_own = on_its_own or a_slice or not is_inexact(tensor)
         # Inference may never read a weight again, so it keeps the shadow only from the second time.
-        if state.parameter and state.nbytes > _LARGE and not state.widened and not torch.is_grad_enabled():
+        is_weight = state.parameter and state.nbytes > _LARGE and not on_its_own
+        if is_weight and not state.widened and not torch.is_grad_enabled():
             state.widened = True
-            return _view(_widened(state), tensor)
-    return _view(_data(tensor, state), tensor)
+            return _view(_widened(state, on_host), tensor)
+    if on_its_own:
+        return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
+    return _view(_data(tensor, state, on_host), tensor)
 
 
 def peek(tensor: Tensor, state: StorageState) -> Tensor:
-    """The tensor's shadow values, possibly in the real dtype; it never allocates a shadow."""
+    """The tensor's shadow values, possibly in the real dtype; it never makes a shadow."""
     return tensor if state.buffer is None else shadow(tensor, state)
 
 
-def writable(tensor: Tensor, state: StorageState) -> Tensor:
+def resident(tensor: Tensor, state: StorageState) -> Tensor:
+    """The same values where they are, which may be on the host."""
+    return tensor if state.buffer is None else shadow(tensor, state, state.buffer.is_away)
+
+
+def writable(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
     """The tensor's shadow, to be changed in place."""
-    if is_reinterpreted(tensor, state):
+    if tensor.dtype is not state.dtype and is_reinterpreted(tensor, state):
         restart(state)
         state.dtype = _element(tensor)
-    if state.buffer is not None and state.buffer.users > 1:
-        state.hold(_Buffer(allocation.copy(state.buffer.flat, state.buffer.data.dtype)))
-    data = _data(tensor, state)
+    data = _data(tensor, state, on_host)
+    assert state.buffer is not None
+    if state.buffer.users > 1:
+        data = allocation.copy(state.buffer.flat, data.dtype)
+        state.hold(_Buffer(data, state.buffer.is_away))
     state.exact = False
     return _view(data, tensor)
 
 
 def covers(tensor: Tensor, state: StorageState) -> bool:
     """Whether the tensor is all of its storage."""
-    return tensor.numel() * tensor.element_size() == state.nbytes and is_dense(tensor)
+    return tensor.nbytes == state.nbytes and (tensor.is_contiguous() or is_dense(tensor))
 
 
-def store(tensor: Tensor, state: StorageState, values: Tensor, *, owned: bool = False) -> None:
+def store(
+    tensor: Tensor, state: StorageState, values: Tensor, on_host: bool = False, *, owned: bool = False
+) -> None:
     """Make `values` the tensor's shadow. If nothing else refers to them they are `owned`, and may be kept."""
-    if not covers(tensor, state) or tensor.is_complex() or tensor.is_neg():
-        writable(tensor, state).copy_(values)
+    if not covers(tensor, state) or tensor.dtype.is_complex or tensor.is_neg():
+        writable(tensor, state, on_host).copy_(values)
         return
-    if (
-        owned
-        and values.stride() == tensor.stride()
-        and values.device == tensor.device
-        and not values.is_neg()
-    ):
+    device = _HOST if on_host else tensor.device
+    if owned and values.stride() == tensor.stride() and values.device == device and not values.is_neg():
         data = values
     else:
-        data = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), tensor.device)
+        data = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), device)
         _view(data, tensor).copy_(values)
-    state.hold(_Buffer(data))
+    state.hold(_Buffer(data, on_host and not state.on_cpu))
     state.dtype, state.exact = tensor.dtype, False
 
 
-def share(tensor: Tensor, state: StorageState, source: Tensor, source_state: StorageState) -> bool:
+def share(
+    tensor: Tensor, state: StorageState, source: Tensor, source_state: StorageState, on_host: bool = False
+) -> bool:
     """Give a copy or cast of `source` the same shadow without copying it, if their layouts allow."""
     if not (
         tensor.is_floating_point()
@@ -224,7 +240,8 @@ def share(tensor: Tensor, state: StorageState, source: Tensor, source_state: Sto
         and covers(source, source_state)
     ):
         return False
-    _data(source, source_state)
+    if source_state.buffer is None:
+        _data(source, source_state, on_host)
     state.hold(source_state.buffer)
     state.dtype, state.exact = tensor.dtype, False
     return True
@@ -234,7 +251,10 @@ def share_storage(state: StorageState, source: StorageState, device: torch.devic
     """Give a byte-for-byte copy of a whole storage the shadow of its source."""
     assert source.buffer is not None
     data = source.buffer.data
-    state.hold(source.buffer if data.device == device else _Buffer(data.to(device)))
+    if source.buffer.is_away:
+        state.hold(_Buffer(data.clone(), not state.on_cpu))
+    else:
+        state.hold(source.buffer if data.device == device else _Buffer(data.to(device)))
     state.dtype, state.exact = source.dtype, False
 
 
@@ -257,7 +277,7 @@ def follow(tensor: Tensor, state: StorageState) -> None:
     if state.exact or covers(tensor, state):
         restart(state)
     else:
-        writable(tensor, state).copy_(tensor)
+        writable(tensor, state, state.buffer is not None and state.buffer.is_away).copy_(tensor)
 
 
 def restart(state: StorageState) -> None:
@@ -299,11 +319,17 @@ def comb(state: StorageState) -> Tensor | None:
     storage, n = state.ref(), state.nbytes
     if storage is None or not n or storage.nbytes() != n:
         return None
-    word = next(w for w in _WORDS if n > _PROBED_WHOLE or n % w.itemsize == 0)
-    count, step = n // word.itemsize, 1
-    if n > _PROBED_WHOLE:
-        count, step = _TEETH, (count - 1) // (_TEETH - 1)
+    word, count, step = _teeth(n)
     return torch.empty(0, dtype=word, device=storage.device).set_(storage, 0, (count,), (step,))
+
+
+@lru_cache(maxsize=4096)
+def _teeth(nbytes: int) -> tuple[torch.dtype, int, int]:
+    """The dtype, the number and the distance of a comb's words."""
+    if nbytes > _PROBED_WHOLE:
+        return torch.int64, _TEETH, (nbytes // 8 - 1) // (_TEETH - 1)
+    word = next(word for word in _WORDS if nbytes % word.itemsize == 0)
+    return word, nbytes // word.itemsize, 1
 
 
 def _checksum(state: StorageState) -> Tensor | None:
@@ -329,9 +355,9 @@ def _probe(state: StorageState) -> bytes | None:
         return None
     start = storage.data_ptr()
     if n <= _PROBED_WHOLE:
-        return (ctypes.c_char * n).from_address(start).raw
-    at = _SPOT.from_address
-    return at(start).raw + at(start + n // 2).raw + at(start + n - 64).raw
+        return _MEMORY[start : start + n]
+    middle, end = start + n // 2, start + n
+    return _MEMORY[start : start + _SPOT] + _MEMORY[middle : middle + _SPOT] + _MEMORY[end - _SPOT : end]
 
 
 def _element(tensor: Tensor) -> torch.dtype:
@@ -339,25 +365,40 @@ def _element(tensor: Tensor) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
 
 
-def _widened(state: StorageState) -> Tensor:
-    return allocation.copy(whole_storage(state, state.dtype), wide_dtype(state.dtype))
+def _widened(state: StorageState, on_host: bool) -> Tensor:
+    real = whole_storage(state, state.dtype)
+    return allocation.copy(real.cpu() if on_host else real, wide_dtype(state.dtype))
 
 
-def _data(tensor: Tensor, state: StorageState) -> Tensor:
+def _data(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
+    """The whole storage's shadow, on the tensor's device or else `on_host`."""
+    away = on_host and not state.on_cpu
     if state.buffer is None:
-        state.hold(_Buffer(_widened(state)))
+        state.hold(_Buffer(_shaped_like(tensor, _widened(state, away)), away))
         if state.guarded and state.guard is None:
             state.guard = _checksum(state)
     assert state.buffer is not None
+    if state.buffer.is_away is not away:
+        state.buffer.move(_HOST if away else tensor.device, away=away)
     return state.buffer.data
 
 
+def _shaped_like(tensor: Tensor, flat: Tensor) -> Tensor:
+    """A new shadow in the layout in which it is likely to be read again, which then needs no view."""
+    is_all = not tensor.dtype.is_complex and tensor.numel() == flat.shape[0] and is_dense(tensor)
+    return flat.as_strided(tensor.shape, tensor.stride()) if is_all else flat
+
+
 def _view(data: Tensor, tensor: Tensor) -> Tensor:
+    shape, strides = tensor.shape, tensor.stride()
     if tensor.dtype.is_complex:
-        data = torch.view_as_complex(data.as_strided((data.numel() // 2, 2), (2, 1)))
-    view = data.as_strided(tensor.shape, tensor.stride(), data.storage_offset() + tensor.storage_offset())
-    if tensor.is_conj():
-        view = view.conj()
+        pairs = torch.view_as_complex(data.as_strided((data.numel() // 2, 2), (2, 1)))
+        view = pairs.as_strided(shape, strides, pairs.storage_offset() + tensor.storage_offset())
+        view = view.conj() if tensor.is_conj() else view
+    elif data.shape == shape and data.stride() == strides:
+        view = data  # most tensors are read as they were made, and then the view is the whole storage
+    else:
+        view = data.as_strided(shape, strides, data.storage_offset() + tensor.storage_offset())
     return _torch.negated_view(view) if tensor.is_neg() else view
 
 
@@ -373,4 +414,4 @@ def _refit(state: StorageState, nbytes: int) -> None:
             restart(state)
             return
         data[: len(old)] = old[: len(data)]
-        state.hold(None if state.exact else _Buffer(data))
+        state.hold(None if state.exact else _Buffer(data, state.buffer.is_away))

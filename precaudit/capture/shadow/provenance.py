@@ -1,7 +1,6 @@
 """Where each storage's values came from: a traced op, the time before the trace, or a foreign write."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,9 +11,12 @@ from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.doubts import OVERWRITTEN, Doubts
 from precaudit.capture.shadow.memory import ShadowMemory, StorageState
 from precaudit.capture.shadow.packed import PackedTensors
+from precaudit.capture.shadow.room import Room
+from precaudit.errors import Unsupported
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, Node, Role, Taint
 from precaudit.records.ops import Phase, Site
+from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Observation
 
 _LARGEST_SOURCE = 1 << 27
@@ -28,6 +30,7 @@ class Provenance:
     def __init__(self, builder: TraceBuilder, own_only: bool, steered: bool = False) -> None:
         self.builder, self.own_only, self.steered = builder, own_only, steered
         self.memory, self.summaries = ShadowMemory(), Summaries(builder.twins, builder.staging)
+        self.room = Room(self.memory)
         self.doubts = Doubts(builder, self.memory)
         self._replayed: Site | None = None
         """Where a CUDA graph last ran. It may have written any tensor on a device, seen so far or not."""
@@ -49,7 +52,9 @@ class Provenance:
 
     def read(self, tensor: Tensor, site: Site) -> StorageState:
         """The state of a tensor that is about to be read, with a node, and a shadow that can be trusted."""
-        state = self.touch(tensor)
+        state = self.memory.state(tensor)
+        if state.pending:
+            self.settle(tensor, state)
         if state.lost is not None:
             self._adopt(tensor, state, state.lost)
         elif state.node is None and not state.blank:
@@ -57,7 +62,7 @@ class Provenance:
                 self._introduce(tensor, state, site)
             else:
                 self._adopt(tensor, state, self._replayed)
-        elif self.own_only or not tensor.numel() or state.pending:
+        elif self.own_only or not tensor.nbytes or state.pending:
             pass
         elif (
             state.blank
@@ -129,6 +134,15 @@ class Provenance:
                 state.whole = state.levels = None
                 memory.restart(state)
 
+    def make_room(self, site: Site, work: Callable[[], object]) -> bool:
+        """Do work that moves shadows to the host. If that is full too, give them up and return False."""
+        try:
+            work()
+        except Unsupported as error:
+            self.give_up(site, str(error))
+            return False
+        return True
+
     def _adopt(self, tensor: Tensor, state: StorageState, site: Site) -> None:
         inputs = () if state.node is None else (state.node,)
         self.wrote(tensor, state, site, Role.ADOPTED, inputs, taint=state.taint)
@@ -136,6 +150,10 @@ class Provenance:
     def shadow(self, tensor: Tensor, state: StorageState) -> Tensor | None:
         """The shadow to summarise: the tensor itself if they are equal, None if there is none."""
         return None if self.own_only else tensor if state.exact else memory.shadow(tensor, state)
+
+    def resident(self, tensor: Tensor, state: StorageState) -> Tensor | None:
+        """The same where it is, which may be on the host."""
+        return None if self.own_only else tensor if state.exact else memory.resident(tensor, state)
 
     def _resync(self, tensor: Tensor, state: StorageState, site: Site, reason: str) -> None:
         if not (state.blank and self.builder.rehearsing):
@@ -147,7 +165,7 @@ class Provenance:
         if self._summarises(tensor) and not site.replayed:
             self.restore(tensor, tensor, site)
             key = state.node
-            value = self.summaries.summarise(tensor, self.shadow(tensor, state), identity=True)
+            value = self.summaries.summarise(tensor, self.resident(tensor, state), identity=True)
             self.builder.add_observation(lambda: Observation(Kind.DRAW, "", site, value(), key))
 
     def _summarises(self, tensor: Tensor) -> bool:
@@ -161,18 +179,18 @@ class Provenance:
         whole = tensor
         if not memory.covers(tensor, state) and state.nbytes <= _LARGEST_SOURCE:
             whole = memory.whole_storage(state, tensor.dtype)
-        site = replace(site, op="source")
+        site = altered(site, op="source")
         label = self.labels.get(state, "out")
         key = self.wrote(whole, state, site, Role.SOURCE, (), output=label, returned=self.read_behind(site))
         if self._summarises(whole):
             if state.exact:  # or it has a shadow already, from the Python numbers that it was made of
                 self.restore(whole, tensor, site)
-            value = self.summaries.summarise(whole, self.shadow(whole, state), identity=True, bag=True)
+            value = self.summaries.summarise(whole, self.resident(whole, state), identity=True, bag=True)
             stored = None
             if not whole.is_contiguous() and memory.covers(whole, state):
                 stored = self.summaries.fingerprint(memory.whole_storage(state, tensor.dtype))
             self.builder.add_observation(
                 lambda: Observation(
-                    Kind.SOURCE, "", site, replace(value(), stored=stored().digest if stored else None), key
+                    Kind.SOURCE, "", site, altered(value(), stored=stored().digest if stored else None), key
                 )
             )

@@ -1,6 +1,8 @@
 """Repeating one op on the shadows of its inputs."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,109 +11,169 @@ from precaudit import _torch
 from precaudit.capture.measure import reference
 from precaudit.capture.shadow import memory, ties
 from precaudit.capture.shadow.memory import StorageState
+from precaudit.capture.shadow.room import Room
 from precaudit.rules import decisions, domains
-from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
-from precaudit.rules.registry import Rule, Unsupported
+from precaudit.rules.call import Call, is_inexact, tensors_in, wide_dtype
+from precaudit.rules.registry import Results, Rule, Unsupported
+
+
+class Operands:
+    """How the shadow op takes each of a call's tensors. They are named by their position among those."""
+
+    def __init__(self, call: Call, rule: Rule) -> None:
+        op = call.op
+        self.on_cpu = all(tensor.is_cpu for tensor in call.tensors())
+        self.nbytes = sum(tensor.nbytes for tensor in call.tensors())
+        self.places = call.places()
+        self.changed: list[int] = []
+        self.restartable: list[int] = []
+        """Running statistics on a device. The op gets copies, so that it can be tried again."""
+        self.outs: list[int] = []
+        self.deciding: list[int] = []
+        self.read: list[int] = []
+        names = [name for name in op.tensors for _ in tensors_in(call.args.get(name))]
+        written = rule.written(call)
+        for position, name in enumerate(names):
+            if name in op.outs:
+                self.outs.append(position)
+            elif name in written:
+                (self.changed if name in op.written or self.on_cpu else self.restartable).append(position)
+            else:
+                (self.deciding if name in rule.sets_shape else self.read).append(position)
+        self.may_be_stepwise = ties.may_be_stepwise(op)
 
 
 class Replay:
-    """The op in fp64. For an op that writes in place, it has to be made before the real one runs."""
+    """The op in fp64. Between `protect` and `run`, the real op runs and the shadows may move to the host."""
 
-    __slots__ = ("call", "flags", "forced", "rule", "states", "wide")
+    __slots__ = (
+        "call",
+        "flags",
+        "forced",
+        "on_host",
+        "operands",
+        "returned",
+        "room",
+        "rule",
+        "states",
+        "wide",
+    )
 
     def __init__(
         self,
         call: Call,
         rule: Rule,
-        states: dict[int, StorageState],
-        inputs: tuple[int, ...],
-        returned: Callable[[Call], Call],
+        operands: Operands,
+        states: list[StorageState],
+        room: Room,
+        returned: Callable[[Call], Call] | None,
     ) -> None:
-        """`states` are those of the call's tensors by `id`, and `inputs` the nodes that it reads.
-
-        `returned` gives the numbers that came back from Python their shadows.
-        """
-        self.call, self.rule, self.states = call, rule, states
-        self.forced = False
-        """The shadow had to follow a real decision."""
+        """`states` are those of the call's tensors. `returned` gives numbers from Python their shadows."""
+        self.call, self.rule, self.operands, self.states = call, rule, operands, states
+        self.room, self.returned = room, returned
+        self.forced = self.on_host = False
+        """The shadow had to follow a real decision; the op is replayed on the host, for want of room."""
         self.flags: list[Tensor] = []
         """On a device: whether the shadow was out of the kernel's range, and had to be changed."""
-        args = dict(call.args)
-        changed = [name for name in rule.written(call) if name not in call.op.outs and name in args]
-        for name in changed:  # first, so that inputs which alias them see the same memory
-            args[name] = map_tensors(lambda t: memory.writable(t, states[id(t)]), args[name])
-        for name in call.op.outs:  # an integer input in this memory must not be its own shadow any longer
-            map_tensors(lambda t: self._detach(t, inputs), args[name])
-        for name in call.op.tensors:
-            if name in args and name not in changed and name not in call.op.outs:
-                convert = self._deciding if name in rule.sets_shape else self._shadow
-                args[name] = map_tensors(convert, args[name])
-        self.wide = returned(Call(call.op, args))
-        if not all(state.on_cpu for state in states.values()):
-            self._confine(changed)
 
-    def _confine(self, changed: list[str]) -> None:
+    def protect(self) -> None:
+        """Give a shadow to what the real op is about to overwrite, unless it has one."""
+        operands, tensors, states = self.operands, self.call.tensors(), self.states
+        needed = operands.changed + operands.restartable
+        if operands.outs:
+            inputs = [states[i] for i in operands.read + operands.deciding]
+            needed += [i for i in operands.outs if states[i] in inputs]
+        for i in needed:
+            if states[i].buffer is None or tensors[i].dtype is not states[i].dtype:
+                self._fit(partial(memory.writable, tensors[i], states[i]))
+
+    def widened(self, on_host: bool = False) -> Call:
+        """The call on the shadows."""
+        operands, states, tensors = self.operands, self.states, self.call.tensors()
+        self.on_host, self.flags, wide = on_host, [], tensors[:]
+        for i in operands.changed:  # first, so that inputs which alias them see the same memory
+            wide[i] = memory.writable(tensors[i], states[i], on_host)
+        for i in operands.restartable:
+            wide[i] = memory.shadow(tensors[i], states[i], on_host).clone()
+        for i in operands.read:
+            wide[i] = _shadow(tensors[i], states[i], on_host)
+        for i in operands.deciding:
+            wide[i] = self._deciding(tensors[i], states[i])
+        call = self.call.with_tensors(operands.places, wide)
+        if self.returned is not None:
+            call = self.returned(call)
+        if not operands.on_cpu:
+            call = self._confined(call)
+        self.wide = call.on_the_host() if on_host else call
+        return self.wide
+
+    def _confined(self, wide: Call) -> Call:
         call, reals = self.call, {}
-        for name in call.op.tensors:
-            given = tensors_in(call.args.get(name))
-            read = name not in changed and name not in call.op.outs
-            if read and given and all(domains.addresses(call.op, name, tensor) for tensor in given):
-                reals[name] = call[name]
-                self.flags += [(t != self._shadow(t)).any() for t in given if not self.states[id(t)].exact]
-        self.wide, flags = domains.confined(self.wide.replace(**reals), self._is_real)
+        states = dict(zip(map(id, call.tensors()), self.states, strict=True))
+        for name in domains.addressing(call, self.rule.written(call)):
+            reals[name] = call[name]
+            for real, shadow in zip(tensors_in(call[name]), tensors_in(wide[name]), strict=True):
+                if not states[id(real)].exact:
+                    self.flags.append((real.to(shadow.device) != shadow).any())
+
+        def is_real(name: str) -> bool:
+            return all(states[id(tensor)].exact for tensor in tensors_in(call.args.get(name)))
+
+        wide, flags = domains.confined(wide.replace(**reals) if reals else wide, is_real)
         self.flags += flags
+        return wide
 
-    def _is_real(self, name: str) -> bool:
-        return all(self.states[id(tensor)].exact for tensor in tensors_in(self.call.args.get(name)))
-
-    def _detach(self, out: Tensor, inputs: tuple[int, ...]) -> None:
-        state = self.states[id(out)]
-        if state.node in inputs and not is_inexact(out):
-            memory.writable(out, state)
-
-    def _shadow(self, tensor: Tensor) -> Tensor:
-        state = self.states[id(tensor)]
-        return tensor.to(wide_dtype(tensor.dtype)) if state.blank else memory.shadow(tensor, state)
-
-    def _deciding(self, tensor: Tensor) -> Tensor:
+    def _deciding(self, tensor: Tensor, state: StorageState) -> Tensor:
         """An argument that may set a shape. The shadow has to follow the real one if it does."""
-        shadow, call = self._shadow(tensor), self.call
-        if is_inexact(tensor) or self.states[id(tensor)].exact:
+        shadow, call = _shadow(tensor, state, self.on_host), self.call
+        if is_inexact(tensor) or state.exact:
             return shadow
         fills = call.get("values") is not None and call["values"].numel() == 1
         if "indices" in self.rule.sets_shape and (fills or tensor.dtype not in (torch.bool, torch.uint8)):
             return shadow
         # The real op waits for a GPU too, to learn its result's shape.
-        self.forced = self.forced or not tensor.equal(shadow)
+        self.forced = self.forced or not tensor.to(shadow.device).equal(shadow)
         return tensor
 
-    def run(
-        self, results: dict[str, Tensor], states: dict[str, StorageState], exact: bool
-    ) -> dict[str, Tensor]:
+    def run(self, results: Results, states: dict[str, StorageState], exact: bool) -> dict[str, Tensor]:
         """Give the results their shadows, and return those computed. `exact` inputs hold no fp64 noise."""
-        call, rule = self.call, self.rule
-        shadows = self._computed(results, settle=not exact and ties.is_stepwise(call, results))
+        operands, rule = self.operands, self.rule
+        settle = operands.may_be_stepwise and not exact and ties.is_stepwise(self.call, results)
+        if operands.changed or (operands.on_cpu and all(state.on_cpu for state in states.values())):
+            self._fit(self.widened)
+            shadows = self._computed(results, settle)  # once it has changed a shadow, it cannot start again
+        else:
+            nbytes = operands.nbytes + sum(real.nbytes for real in results.values())
+            shadows = self.room.fit(partial(self._attempt, results, settle), nbytes)
         given = self.wide.tensors()
+        in_place = [id(given[i]) for i in operands.changed]
         memories = set(map(_torch.storage_id, given))
         for name, real in results.items():
             shadow = shadows.get(name)
             if shadow is not None and shadow.shape != real.shape:
-                if rule.sets_shape or torch.Tag.dynamic_output_shape in call.op.func.tags:
-                    self.forced = True
-                elif reference.is_recorded(name, real, rule):
-                    raise Unsupported("in fp64 its result has another shape")
+                self._accept_another_shape(name, real)
                 shadow = None
             if shadow is None or name in rule.follows:
                 memory.follow(real, states[name])
                 shadows.pop(name, None)
-            elif id(shadow) not in map(id, given) or not rule.written(call):
+            elif not in_place or id(shadow) not in in_place:
                 reference.check_wide(real, shadow)
                 place = _torch.storage_id(shadow)
-                memory.store(real, states[name], shadow, owned=place not in memories)
+                self._store(real, states[name], shadow, owned=place not in memories)
                 memories.add(place)
         return shadows
 
-    def _computed(self, results: dict[str, Tensor], *, settle: bool) -> dict[str, Tensor]:
+    def _fit(self, work: Callable[[bool], Any]) -> None:
+        if self.operands.on_cpu:
+            work(False)
+        else:
+            self.room.fit(work, self.operands.nbytes)
+
+    def _attempt(self, results: Results, settle: bool, on_host: bool) -> dict[str, Tensor]:
+        self.widened(on_host)
+        return self._computed(results, settle)
+
+    def _computed(self, results: Results, settle: bool) -> dict[str, Tensor]:
         if self.call.op.namespace != "aten":
             with domains.collecting(self.flags):
                 return reference.run_wide(self.wide, self.rule, results, shadow=True)
@@ -123,3 +185,21 @@ class Replay:
             values, indices = shadows
             shadows[values] = decisions.picked(noisy, shadows[indices])
         return shadows
+
+    def _accept_another_shape(self, name: str, real: Tensor) -> None:
+        if self.rule.sets_shape or torch.Tag.dynamic_output_shape in self.call.op.func.tags:
+            self.forced = True
+        elif reference.is_recorded(name, real, self.rule):
+            raise Unsupported("in fp64 its result has another shape")
+
+    def _store(self, real: Tensor, state: StorageState, shadow: Tensor, *, owned: bool) -> None:
+        if state.on_cpu or self.on_host:
+            memory.store(real, state, shadow, self.on_host, owned=owned)
+        else:
+            self.room.fit(partial(memory.store, real, state, shadow, owned=owned), real.nbytes)
+
+
+def _shadow(tensor: Tensor, state: StorageState, on_host: bool) -> Tensor:
+    if state.blank:
+        return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
+    return memory.shadow(tensor, state, on_host)

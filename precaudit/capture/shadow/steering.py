@@ -126,4 +126,4 @@ def start_from_numbers(provenance: Provenance, tensor: Tensor, data: Any, site: 
         key, node = node.inputs[0], builder.node(node.inputs[0])
     if key is not None and node is not None and node.role is Role.CONSTANT and key not in builder.nodes:
         builder.fill_later(key, "arguments", tuple, [("value", true.item())])
-        builder.fill_later(key, "restored", bool, True)
+        builder.note(key, "restored", True)

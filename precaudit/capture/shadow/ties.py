@@ -5,13 +5,14 @@ would then part the shadows of one function. So a step function sees its inputs 
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from precaudit.numerics.formats import FP32
 from precaudit.numerics.rounding import shorten
-from precaudit.rules.call import Call
+from precaudit.rules.call import Call, Signature
 from precaudit.rules.decisions import is_comparing, is_ranking, is_rounding
 
 _BITS = 40
@@ -20,10 +21,13 @@ _WHOLE_NUMBERS = 2.0**32
 """Larger values are left alone, since shortening them would come near to changing their whole part."""
 
 
-def is_stepwise(call: Call, results: dict[str, Tensor]) -> bool:
-    op = call.op
-    truncates = op.base == "_to_copy" and not any(t.is_floating_point() for t in results.values())
-    return is_rounding(op) or is_comparing(op) or is_ranking(op) or truncates
+def may_be_stepwise(op: Signature) -> bool:
+    return is_rounding(op) or is_comparing(op) or is_ranking(op) or op.base == "_to_copy"
+
+
+def is_stepwise(call: Call, results: Mapping[str, Tensor]) -> bool:
+    """Of an op that may be. A cast is, if it truncates to integers."""
+    return call.op.base != "_to_copy" or not any(t.is_floating_point() for t in results.values())
 
 
 def settled(call: Call) -> Call:

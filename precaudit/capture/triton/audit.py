@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from precaudit.capture.record.builder import why_unchecked
+from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.shadow import memory, steering
 from precaudit.capture.triton.launch import Launch, view_like
 from precaudit.capture.triton.own_error import OwnErrors, Result
@@ -217,11 +217,12 @@ class LaunchAudit:
                 real, state, self.site, role, inputs, self.arguments, output, self.taint, read
             )
             if self.returned and self.returned.shadows:
-                self.builder.fill_later(key, "restored", bool, True)
+                self.builder.note(key, "restored", True)
             state.levels = None
             shadow = provenance.shadow(real, state)
             if real.is_floating_point():
-                self.builder.add_sample(errors.sample(result, self.site, key, output, shadow))
+                ledger = self.builder.ledger
+                ledger.add_sample(errors.sample(result, self.site, key, output, shadow, ledger.scanner))
                 state.whole = errors.total(result, shadow)
                 continue
             self.builder.fill_later(key, "wrong_choices", int, errors.wrong_choices(result))

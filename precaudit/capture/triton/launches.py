@@ -71,8 +71,10 @@ class TritonLaunches:
             thread = self._thread
             if thread.tuning or kwargs.get("warmup"):
                 return run(kernel, *args, **kwargs)
-            tuned, thread.tuned = thread.tuned, False
             modes = [mode for mode in _torch.active_modes() if _torch.is_dispatching(mode)]
+            if not modes:  # as for precaudit's own kernels, which may run between the tuning and its launch
+                return run(kernel, *args, **kwargs)
+            tuned, thread.tuned = thread.tuned, False
             if any(isinstance(mode, Casts) for mode in modes):
                 return _in_place_of_the_kernel(Launch(kernel, args, kwargs))
             tracer = next((mode for mode in modes if isinstance(mode, Tracer) and mode.open), None)

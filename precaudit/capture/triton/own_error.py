@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from precaudit.capture.measure import choices, reference, sensitivity
-from precaudit.capture.measure.own_error import MOST_KEPT
-from precaudit.capture.measure.samples import Sample
+from precaudit.capture.measure import choices, reference, samples, sensitivity
+from precaudit.capture.measure.samples import MOST_KEPT, Sample
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
 from precaudit.capture.triton.launch import view_like
@@ -127,12 +126,16 @@ class OwnErrors:
         """The error that the next op inherits, where that op cannot see it in a sample."""
         return None if shadow is None or result.real.numel() <= SMALL else result.error(shadow)
 
-    def sample(self, result: Result, site: Site, key: int, output: str, shadow: Tensor | None) -> Sample:
+    def sample(
+        self, result: Result, site: Site, key: int, output: str, shadow: Tensor | None, scanner: whole.Scanner
+    ) -> Sample:
         selector, rows = self._selection(result)
         rows = {"real": selector(result.real), "exact": selector(result.exact), **rows}
         found, facts = reference.Found(selector, rows, None), self.twin.facts
         # What was in memory before is not to be searched for NaN.
-        sample = reference.sample(site, key, output, found, result.real, shadow, None, False, result.has_gaps)
+        sample = samples.sample(
+            site, key, output, found, result.real, shadow, None, None if result.has_gaps else scanner
+        )
         return replace(
             sample,
             working_format=self.format,

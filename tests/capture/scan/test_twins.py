@@ -1,11 +1,9 @@
-"""The fast ways to summarise and to tally give the answers of the plain ways."""
+"""numba's twin of the scans gives the answers of their definition in torch."""
 
 import gc
 import math
 import threading
-import weakref
-from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import numpy as np
 import pytest
@@ -13,8 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import precaudit
-from precaudit.capture.measure import batched, columns, tally
-from precaudit.capture.record import builder
+from precaudit.capture.devices.staging import Staging
 from precaudit.capture.scan import summaries, twins, whole
 from precaudit.numerics import sketch
 
@@ -66,7 +63,7 @@ CASES = {
 def both_scans(monkeypatch):
     """Makes a value with numba and without, and says whether numba took every pass."""
     pytest.importorskip("numba")
-    compiled, taken = twins.load("scan.numba_twin"), []
+    compiled, taken = twins.load("numba_twin"), []
 
     def noting(work):
         return lambda *args: taken.append(found := work(*args)) or found
@@ -76,9 +73,9 @@ def both_scans(monkeypatch):
 
     def make(summarise, sums=SUMS):
         monkeypatch.setattr(twins, "WORTHWHILE_FROM", 0)
-        fast = asdict(summarise(summaries.Summaries(twins.NumbaTwins()))())
+        fast = asdict(summarise(summaries.Summaries(twins.Twins(), Staging()))())
         monkeypatch.setattr(twins, "WORTHWHILE_FROM", math.inf)
-        plain = asdict(summarise(summaries.Summaries(twins.NumbaTwins()))())
+        plain = asdict(summarise(summaries.Summaries(twins.Twins(), Staging()))())
         size = max(
             (np.abs(v).max(initial=0) for k, v in plain.items() if k in sums and v is not None), default=0
         )
@@ -158,7 +155,7 @@ LAYOUTS = {
     "several chunks and tiles": (lambda: torch.randn(3, 700, 2051), True),
     "a convolution's weight": (lambda: torch.randn(64, 32, 3, 3), True),
     "an odd address": (lambda: misaligned().view(512, -1), True),
-    "a transpose": (lambda: torch.randn(40, 50).T, False),
+    "a transpose": (lambda: torch.randn(40, 50).T, True),
     "bf16": (lambda: torch.randn(40, 50).bfloat16(), False),
     "NaN": (lambda: with_one(math.nan).view(512, -1), False),
     "a mask": (lambda: with_one(torch.finfo().min).view(512, -1), False),
@@ -177,7 +174,8 @@ def test_the_compiled_waves_equal_the_torch_ones(case, both_scans):
 def test_the_compiled_moments_equal_the_torch_ones(case, both_scans):
     weights = LAYOUTS[case][0]()
     shadow = torch.randn(weights.shape, dtype=torch.float64)
-    assert both_scans(lambda s: s.with_moments(s.fingerprint(shadow), shadow, weights), ("moments",))
+    real = shadow.float()
+    assert both_scans(lambda s: s.summarise(real, shadow, weights=weights), (*SUMS, "moments"))
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
@@ -188,9 +186,12 @@ def test_the_compiled_error_of_every_element_equals_the_torch_one(case, last, mo
     real = LAYOUTS[case][0]()
     shadow = real.double() * (1 + 1e-7)
     shadow[(-1,) * real.dim()] *= last
-    assert (twins.load("scans").whole_error(*whole.flattened(real, shadow)) is None) == (case == "bf16")
-    fast, plain = whole.measure(real, shadow, twins.NumbaTwins()), whole.measure(real, shadow)
-    assert fast == pytest.approx(plain, rel=1e-11, abs=0, nan_ok=True)
+    assert (twins.load("numba_twin").whole_error(*whole.flattened(real, shadow)) is None) == (case == "bf16")
+    fast, plain = whole.Scanner(twins.Twins(), Staging()).scan(real, shadow), whole.Whole()
+    whole._fold(plain, [whole.figures(*whole.flattened(real, shadow))])
+    assert tree_leaves(astuple(fast)) == pytest.approx(
+        tree_leaves(astuple(plain)), rel=1e-11, abs=0, nan_ok=True
+    )
 
 
 @pytest.mark.parametrize("enabled", [False, True])
@@ -210,7 +211,9 @@ def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         found.append(
             asdict(
-                summaries.Summaries(twins.NumbaTwins()).summarise(x, x.double(), identity=True, bag=True)()
+                summaries.Summaries(twins.Twins(), Staging()).summarise(
+                    x, x.double(), identity=True, bag=True
+                )()
             )
         )
     np.testing.assert_equal(*found)
@@ -223,7 +226,7 @@ def test_a_scan_needs_no_new_thread(monkeypatch):
     x = torch.randn(SEVERAL_CHUNKS)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert summaries.Summaries(twins.NumbaTwins()).fingerprint(x)().digest == sketch.digest(x)
+    assert summaries.Summaries(twins.Twins(), Staging()).fingerprint(x)().digest == sketch.digest(x)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +242,7 @@ def test_own_only_loads_numba_only_for_a_large_model(own_only, affordable, loads
         for _ in range(100):
             y = y.tanh()
         y.sum().backward()
-    assert loaded == ({"scans", "columns"} if loads else set())
+    assert loaded == ({"numba_twin"} if loads else set())
 
 
 def test_a_scanned_weight_can_still_be_resized():
@@ -249,133 +252,6 @@ def test_a_scanned_weight_can_still_be_resized():
     assert model.weight.untyped_storage().resizable() and model.weight.grad.untyped_storage().resizable()
 
 
-@pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])
-@pytest.mark.parametrize("own_only", [False, True])
-def test_a_record_does_not_depend_on_its_batch(mode, own_only, monkeypatch):
-    pairs = []
-
-    def both_ways(samples, _):
-        together = tally.tally(samples)
-        alone = [tally.tally([sample])[0] for sample in sorted(samples, key=lambda sample: sample.node)]
-        pairs.extend(zip(*(sorted(found, key=place) for found in (together, alone)), strict=True))
-        return together
-
-    def place(record):
-        return record.node, record.output
-
-    monkeypatch.setattr(builder, "tally", both_ways)
-    w = torch.randn(32, 1)
-    with precaudit.trace(quiet=True, own_only=own_only), precaudit.precision(mode):
-        for n in (1, 2, 7, 9, 63, 65, 300, 600, 1000):
-            y = (torch.randn(n, 32) @ w).exp() + 1
-            (-y).mul_(1.5).log()
-            y.add_(1e-9).half().mul(1e-7)
-    assert len(pairs) > 50
-    assert_alike(pairs)
-
-
-def assert_alike(pairs):
-    def figures(record):
-        fields = asdict(record)
-        for stats in filter(None, (fields["own"], fields["total"])):
-            stats["bits"] = 2 ** stats["bits"]  # a logarithm near zero has no relative accuracy
-        return tree_leaves(fields)
-
-    for fast, plain in pairs:
-        assert figures(fast) == [
-            pytest.approx(x, rel=1e-11, abs=0, nan_ok=True) if isinstance(x, float) else x
-            for x in figures(plain)
-        ]
-
-
-def awkward_ops(dtype):
-    """Ordinary, vanishing, overflowing and lost results, of lengths on both sides of each limit."""
-    torch.manual_seed(0)
-    for shape in ((), (1,), (7, 9), (64, 64), (4097,), (30, 20, 3, 3)):
-        for size in (1.0, 1e-7, 1e-30, 300.0, 1e25, 1e-170):
-            x, y = ((torch.randn(shape, dtype=torch.float64) * size).to(dtype) for _ in range(2))
-            if len(shape) == 4:
-                x, y = (t.contiguous(memory_format=torch.channels_last) for t in (x, y))
-            (x * y).relu().sqrt().add_(1).addcdiv_(x, y, value=0.1).sum()
-            x.lerp_(y, 1e-3).add_(size * 1e-9)
-            torch._foreach_mul_([x, y], [0.5, 3.0])
-            torch._foreach_add([x, y], [y, x], alpha=2)
-            torch._foreach_mul([x, y], torch.tensor(0.3, dtype=dtype))
-
-            for zero in (0.0, -0.0):
-                x / zero
-            if len(shape) == 2:
-                x.T.tanh() - y.T
-                x[::2].mul_(x[::2])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("own_only", [False, True])
-def test_the_compiled_statistics_equal_the_torch_ones(dtype, own_only, monkeypatch):
-    pytest.importorskip("numba")
-    pairs, slow, in_torch = [], [], columns.columns
-
-    def both_ways(samples, _):
-        plain = [tally.tally([sample])[0] for sample in samples]
-        with monkeypatch.context() as patch:
-            patch.setattr(twins, "WORTHWHILE_FROM", 0)
-            patch.setattr(columns, "columns", lambda *args: slow.append(1) or in_torch(*args))
-            pairs.extend(zip([tally.tally([sample])[0] for sample in samples], plain, strict=True))
-            together = {(op.node, op.output): op for op in tally.tally(samples[::5])}
-        pairs.extend((together[op.node, op.output], op) for op in plain[::5])
-        return plain
-
-    monkeypatch.setattr(builder, "tally", both_ways)
-    with precaudit.trace(quiet=True, own_only=own_only) as run:
-        awkward_ops(dtype)
-    assert not run.unaudited and 0 < len(slow) < 0.7 * len(run.ops)
-    assert_alike(pairs)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("own_only", [False, True])
-def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_only, monkeypatch):
-    runs, joined, samples = [], [], batched.Batch.samples
-    monkeypatch.setattr(batched.Batch, "samples", lambda b: joined.append(len(b.results)) or samples(b))
-    for _ in range(2):
-        with precaudit.trace(quiet=True, own_only=own_only) as run:
-            awkward_ops(dtype)
-        runs.append(run)
-        monkeypatch.setattr(batched, "take", lambda *_: None)
-    assert max(joined) > 20 and not runs[0].unaudited
-    assert_alike(zip(runs[0].ops, runs[1].ops, strict=True))
-
-
-def test_a_failed_reference_of_joined_ops_is_listed(monkeypatch):
-    monkeypatch.setattr(batched.Batch, "samples", lambda batch: 1 / 0)
-    with precaudit.trace(quiet=True) as run:
-        torch.ones(3).tanh().sum()
-    assert [op.site.op for op in run.ops] == ["aten.ones", "aten.sum"]
-    assert [(gap.site.op, "ZeroDivisionError" in gap.reason) for gap in run.unaudited] == [
-        ("aten.tanh", True)
-    ]
-
-
-def test_a_waiting_op_keeps_no_tensor_of_the_run_alive():
-    with precaudit.trace(quiet=True):
-        x = torch.ones(5)
-        y = x.tanh()
-        storages = [weakref.ref(t.untyped_storage()) for t in (x, y)]
-        del x, y
-        assert [storage() for storage in storages] == [None, None]
-
-
-def test_a_waiting_op_is_judged_in_the_denormal_mode_that_it_ran_in():
-    x = torch.full((8,), 1e-40)
-    with precaudit.trace(quiet=True) as run:
-        try:
-            torch.set_flush_denormal(True)
-            x * 1e10
-        finally:
-            torch.set_flush_denormal(False)
-    assert run.ops[0].own.rel < 1e-7 and not run.findings
-
-
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_opposite_infinities_in_a_large_tensor_raise_no_numpy_warning():
     x = torch.randn(SEVERAL_CHUNKS)
@@ -383,13 +259,3 @@ def test_opposite_infinities_in_a_large_tensor_raise_no_numpy_warning():
     with np.errstate(all="raise"), precaudit.trace(quiet=True) as run:
         x.abs()
     assert len(run.ops) == 1 and not run.unaudited
-
-
-def test_a_function_that_starts_a_trace_and_returns_frees_its_tensors():
-    def start(stack):
-        batch = torch.ones(3)
-        stack.enter_context(precaudit.trace(quiet=True))
-        return weakref.ref(batch)
-
-    with ExitStack() as stack:
-        assert start(stack)() is None

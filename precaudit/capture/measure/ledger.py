@@ -1,0 +1,122 @@
+"""The measurements that wait for a flush, which turns them all into records at once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from precaudit.capture.devices.staging import Staging
+from precaudit.capture.measure.samples import Sample, has_jumped
+from precaudit.capture.measure.tally import tally
+from precaudit.capture.measure.trial import Trial, samples_of
+from precaudit.capture.scan.twins import Twins
+from precaudit.capture.scan.whole import JUMP, Scanner
+from precaudit.errors import Unsupported, describe
+from precaudit.records.ops import OpRecord, Site
+from precaudit.records.soundness import Soundness, soundness
+
+_WAITING_BYTES = 1 << 25
+"""Of samples on the host. A GPU's are counted by the staging, which allows more since a flush stalls it."""
+_LONGEST_SENT = 1 << 17
+"""A longer sample, as `exhaustive` takes them, gets its statistics on its own device."""
+_ROWS = 6
+"""About how many a trial's sample has: the operands, the result, the shadow, the reference and its scale."""
+
+Notes = list[tuple[int, str, Any]]
+"""What the scans add to the nodes: a key, the name of a field and its value."""
+
+
+class Ledger:
+    def __init__(self, twins: Twins, staging: Staging, unaudited: Callable[[Site, str], None]) -> None:
+        self.staging, self.scanner, self._unaudited = staging, Scanner(twins, staging), unaudited
+        self.clear()
+
+    def clear(self) -> None:
+        self._trials: dict[Any, list[Trial]] = {}
+        self._samples: list[Sample] = []
+        self._closer: list[Sample] = []
+        self._nbytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._nbytes > _WAITING_BYTES
+
+    def add_trial(self, trial: Trial) -> None:
+        kind: Any = trial
+        if trial.setup.joins:
+            shadowed = [entry.shadow is not None for entry in trial.entries.values()]
+            kind = trial.setup, id(trial.targets), trial.updates, trial.was is None, *shadowed
+        self._trials.setdefault(kind, []).append(trial)
+        if trial.setup.on_cpu:
+            for real in trial.reals.values():
+                self._nbytes += _ROWS * real.nbytes
+
+    def add_sample(self, sample: Sample) -> None:
+        rows = sample.rows
+        if not rows.is_cpu and sample.length <= _LONGEST_SENT:
+            sample.rows = self.staging.take(rows)
+        else:
+            self._nbytes += rows.nbytes
+            if not rows.is_cpu:
+                self.staging.include(rows.device)
+        self._samples.append(sample)
+
+    def add_closer_look(self, sample: Sample) -> None:
+        """A second measurement of a result, of all its elements. It replaces the first if it shows more."""
+        self._closer.append(sample)
+        self._nbytes += sample.rows.nbytes
+
+    def flush(self) -> tuple[list[OpRecord], Notes]:
+        """Call it once the staging has waited."""
+        groups, samples, closer = self._trials.values(), self._samples, self._closer
+        self.clear()
+        for trials in groups:
+            try:
+                samples += samples_of(trials)
+            except Exception as error:
+                for entry in (entry for trial in trials for entry in trial.entries.values()):
+                    self._unaudited(entry.site, why_unchecked(error))
+        ops = self._tally(samples)
+        if closer:
+            in_full = {op.node: op for op in self._tally(closer)}
+            ops = [_more_telling(op, in_full.get(op.node)) for op in ops]
+        return ops, _notes(samples)
+
+    def _tally(self, samples: list[Sample]) -> list[OpRecord]:
+        try:
+            return tally(samples)
+        except Exception as error:
+            for sample in samples:
+                self._unaudited(sample.site, f"its statistics failed: {describe(error)}")
+            return []
+
+
+def _notes(samples: list[Sample]) -> Notes:
+    notes: Notes = []
+    for sample in samples:
+        if sample.whole is not None and sample.given is not None:
+            notes.append((sample.node, "largest", sample.whole.largest))
+            if sample.remeasured:
+                notes.append((sample.node, "remeasured", True))
+            elif has_jumped(sample):  # on a GPU. By now, the inputs for a closer look are gone
+                notes.append((sample.node, "unexplained", True))
+    return notes
+
+
+def _more_telling(sampled: OpRecord, whole: OpRecord | None) -> OpRecord:
+    """The mark stays that of the sample, by which another run finds this result."""
+    if whole is None or (soundness(whole) is Soundness.SOUND and whole.own.rel <= JUMP * sampled.own.rel):
+        return sampled
+    return replace(
+        whole, mark=sampled.mark, symptoms=sampled.symptoms if sampled.symptoms.update else whole.symptoms
+    )
+
+
+def why_unchecked(error: Exception) -> str:
+    """What to list for an op whose reference raised this."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error):
+        return "there was no memory for its shadow; trace with own_only=True, which keeps none"
+    return f"its fp64 reference failed ({describe(error)})"

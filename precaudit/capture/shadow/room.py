@@ -1,0 +1,116 @@
+"""Making room on a device. The user's step comes first, so the shadows wait on the host when memory is short.
+
+Most of a step's shadows are those of saved activations, which are written once and read once. Each comes
+back when an op reads it.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+from precaudit.capture.shadow.memory import ShadowMemory
+from precaudit.errors import Unsupported
+
+NO_ROOM = (
+    "the device and the host both ran out of memory, so the shadows were dropped and restart from the real "
+    "values; trace with own_only=True, which keeps none"
+)
+_FULL, _ROOMY = 3 / 4, 5 / 8
+"""When this share of a device is in use, shadows leave until the second is reached. The rest is kept free for
+what cannot be tried again: an op in place, compiled code, and cuDNN's choice of an algorithm by workspace."""
+_LOOKS = 32
+"""The device's use is looked up whenever it may have grown by one of this many parts."""
+_WIDENING = 4
+"""A shadow is at most so many times as large as a tensor that is worth counting."""
+_HOST_RESERVE = 1 / 8
+"""Of the host's memory. Linux grants any allocation, and ends the process when it is used."""
+
+Found = TypeVar("Found")
+
+
+class Room:
+    def __init__(self, shadows: ShadowMemory) -> None:
+        self._shadows = shadows
+        self._until_a_look = 0.0
+
+    def fit(self, work: Callable[[bool], Found], nbytes: int) -> Found:
+        """`work(on_host)` for tensors of this size: on their device if room can be made there."""
+        with suppress(torch.OutOfMemoryError):
+            return work(False)
+        if self.spill():
+            with suppress(torch.OutOfMemoryError):
+                return work(False)
+        _require_of_the_host(_WIDENING * nbytes)
+        return work(True)
+
+    def keep_free(self, nbytes: int) -> None:
+        """Call it after each op, with the size of its tensors."""
+        self._until_a_look -= (1 + _WIDENING) * nbytes
+        if self._until_a_look >= 0:
+            return
+        self._until_a_look = math.inf
+        for device in self._shadows.devices.used:
+            if use := use_of(device):
+                allocated, limit = use
+                self._until_a_look = min(self._until_a_look, limit / _LOOKS)
+                if allocated > _FULL * limit:
+                    self.spill(device, allocated - _ROOMY * limit)
+
+    def spill(self, device: torch.device | None = None, nbytes: float = math.inf) -> bool:
+        """Free so much, from the shadows that were written first. False if there were none.
+
+        It raises `Unsupported` if the host is full too.
+        """
+        freed = 0
+        on_devices = [state for state in self._shadows.states() if not state.on_cpu]
+        allowed = _free_on_the_host()
+        for state in sorted(on_devices, key=lambda state: state.node or 0):
+            buffer = state.buffer
+            if freed >= nbytes:
+                break
+            if buffer is None or buffer.is_away or device not in (None, buffer.data.device):
+                continue
+            freed += buffer.data.nbytes
+            if state.exact and buffer.users == 1:  # it can be made again from the real values
+                state.hold(None)
+                continue
+            allowed -= buffer.data.nbytes
+            if allowed < 0:
+                raise Unsupported(NO_ROOM)
+            try:
+                buffer.move(torch.device("cpu"), away=True)
+            except (MemoryError, RuntimeError) as error:
+                raise Unsupported(NO_ROOM) from error
+        return freed > 0
+
+
+def use_of(device: torch.device) -> tuple[int, float] | None:
+    """The bytes that tensors take on a device, and the most that they may. None if it does not say."""
+    try:
+        free, total = torch.cuda.mem_get_info(device)
+        share = torch.cuda.get_per_process_memory_fraction(device)
+        return torch.cuda.memory_allocated(device), min(
+            free + torch.cuda.memory_reserved(device), share * total
+        )
+    except (AttributeError, AssertionError, RuntimeError, ValueError):  # as a device of another kind raises
+        return None
+
+
+def _require_of_the_host(nbytes: int) -> None:
+    if nbytes > _free_on_the_host():
+        raise Unsupported(NO_ROOM)
+
+
+def _free_on_the_host() -> float:
+    host = psutil.virtual_memory()
+    free = host.available - _HOST_RESERVE * host.total
+    # A container's limit is not among psutil's figures. Without one, the file says "max".
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, (1 - _HOST_RESERVE) * limit - psutil.Process().memory_info().rss)
+    return float(free)

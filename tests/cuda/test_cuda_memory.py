@@ -1,0 +1,173 @@
+"""Any step that fits on a device can be traced, and gets the verdict that it would with room to spare."""
+
+import copy
+import gc
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import standin
+import torch
+from cuda_kit import (
+    reasons,
+    standin_only,
+    token_loss,
+    train,
+    transformer,
+)
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import precaudit
+from precaudit.capture import session
+from precaudit.capture.shadow import room
+
+pytestmark = pytest.mark.cuda
+
+
+class Full(TorchDispatchMode):
+    """Below the tracer, a device on which an op finds no memory while a shadow is alive."""
+
+    def __init__(self, op, late=True):
+        super().__init__()
+        self.op, self.late, self.shadow = op, late, lambda: None
+
+    def fill_with_the_shadow_of(self, tensor):
+        self.shadow = weakref.ref(session.active().provenance.memory.state(tensor).buffer.data)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        fails = func.overloadpacket is self.op and self.shadow() is not None
+        result = None if fails and not self.late else func(*args, **(kwargs or {}))
+        if fails:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+
+@pytest.mark.parametrize("name", ["exp", "rand_like", "empty_like"])
+def test_the_shadows_give_way_to_an_op_that_finds_no_memory(name):
+    def work(x):
+        torch.manual_seed(0)
+        return getattr(torch, name)(x)
+
+    source = torch.randn(64, device="cuda")
+    with Full(getattr(torch.ops.aten, name)) as full, precaudit.trace(quiet=True) as run:
+        x = source / 3
+        full.fill_with_the_shadow_of(x)
+        found = work(x)
+        assert run.shadow(precaudit.watch("later", x * 2)).equal(source.double() / 3 * 2)
+    assert name == "empty_like" or found.equal(work(x))
+    assert not reasons(run) and not run.record.observations[-1].taint
+
+
+@standin_only  # cuDNN has another op
+@pytest.mark.parametrize("late", [False, True], ids=["at_once", "after_writing"])
+def test_running_statistics_are_never_updated_twice(late):
+    norm, x = nn.BatchNorm1d(4, momentum=0.5).cuda(), torch.ones(8, 4, device="cuda")
+    with Full(torch.ops.aten.native_batch_norm, late) as full, precaudit.trace(quiet=True):
+        full.fill_with_the_shadow_of(other := x / 3)
+        with pytest.raises(torch.OutOfMemoryError) if late else nullcontext():
+            norm(x)
+    assert norm.running_mean.tolist() == [0.5] * 4 and other.is_cuda
+
+
+@standin_only
+@pytest.mark.parametrize("limit", [40_000, 80_000, 300_000])
+def test_no_memory_for_the_trace_raises_nothing(limit):
+    def work(model, tokens):
+        train(model, tokens, optimizer=torch.optim.AdamW(model.parameters()), dtype=torch.float16)
+        copy.deepcopy(model)
+        return token_loss(model, tokens).item()
+
+    model, tokens = transformer()
+    with standin.out_of_memory(limit), precaudit.trace(model, quiet=True) as run:
+        found = work(model, tokens)
+    assert found == work(*transformer())
+    assert not [finding for finding in run.findings if finding.severity == "error"]
+    assert not reasons(run)
+
+
+def language_model(gelu="none"):
+    model, _ = transformer(gelu)
+    return model, torch.randint(50, (32, 48)).cuda(), token_loss
+
+
+def convolutional(gelu="none"):
+    torch.manual_seed(0)
+    layers = [
+        nn.Conv2d(3, 16, 3),
+        nn.BatchNorm2d(16),
+        nn.GELU(gelu),
+        nn.Conv2d(16, 16, 3),
+        nn.BatchNorm2d(16),
+    ]
+    model = nn.Sequential(
+        *layers, nn.SiLU(inplace=True), nn.Dropout(0.1), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(1024, 50)
+    )
+    return model.cuda(), torch.randn(16, 3, 20, 20).cuda(), lambda model, x: model(x).logsumexp(1).mean()
+
+
+def step(model, batch, loss_fn, dtype):
+    torch.manual_seed(1)
+    train(model, batch, loss_fn, dtype=dtype, optimizer=torch.optim.AdamW(model.parameters(), foreach=True))
+
+
+def within(limit, build, dtype=None, gelu="none"):
+    """Two traced steps with little memory. They must give the bits of untraced ones."""
+    plain, *rest = build(gelu)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step(plain, *rest, dtype)
+    needed = torch.cuda.max_memory_allocated() - before
+    model, *rest = build(gelu)
+    with LIMITS[limit](needed), precaudit.trace(model, quiet=True) as run:
+        step(model, *rest, dtype)
+    assert all(map(torch.equal, model.state_dict().values(), plain.state_dict().values()))
+    return run
+
+
+LIMITS = {
+    "none": lambda needed: nullcontext(),
+    "three quarters full": lambda needed: standin.memory_of(torch.cuda.memory_allocated() + needed * 4 // 3),
+    "no large shadow fits": lambda needed: standin.out_of_memory(600_000),
+}
+
+
+@standin_only
+@pytest.mark.parametrize("limit", ["three quarters full", "no large shadow fits"])
+@pytest.mark.parametrize("build", [language_model, convolutional])
+def test_a_full_device_changes_no_verdict(build, limit):
+    roomy, full = within("none", build), within(limit, build)
+    narrow, changed = within(limit, build, torch.bfloat16), within(limit, build, gelu="tanh")
+    assert not reasons(full) + reasons(narrow) + reasons(changed)
+    assert [op.total.rel for op in full.ops] == pytest.approx(
+        [op.total.rel for op in roomy.ops], rel=1e-4, abs=1e-12
+    )
+    assert precaudit.compare(roomy, full).verdict == "identical"
+    assert precaudit.compare(full, narrow).verdict == "reduced_precision"
+    found = precaudit.compare(full, changed)
+    assert found.verdict == "different_math" and found.origin.op == "aten.gelu"
+
+
+@standin_only
+def test_shadows_leave_before_the_device_is_full():
+    """Compiled code and cuDNN allocate where no op can be tried again."""
+    x, kept = torch.randn(1 << 16, device="cuda"), []
+    gc.collect()
+    capacity = torch.cuda.memory_allocated() * 4 + 200 * x.nbytes
+    with standin.memory_of(capacity), precaudit.trace(quiet=True) as run:
+        while torch.cuda.memory_allocated() + 3 * x.nbytes < 0.78 * capacity and len(kept) < 100:
+            kept.append(x / (3 + len(kept)))
+        with standin.behind_the_dispatcher():
+            torch.empty(capacity // 5, dtype=torch.uint8, device="cuda")
+        assert len(kept) == 100 and run.shadow(kept[0]).equal(x.double() / 3)
+    assert not reasons(run)
+
+
+@standin_only
+@pytest.mark.parametrize("limit", ["three quarters full", "no large shadow fits"])
+def test_with_the_host_full_too_the_shadows_are_given_up(limit, monkeypatch):
+    monkeypatch.setattr(room, "_free_on_the_host", lambda: 0)
+    run = within(limit, language_model)
+    assert any("both ran out of memory" in reason for reason in reasons(run))
+    assert precaudit.compare(run, within("none", language_model, torch.bfloat16)).verdict == "undetermined"

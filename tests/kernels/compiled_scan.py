@@ -1,0 +1,23 @@
+"""Compiles the scan's kernels for an H100. `test_scan.py` runs this file, without the interpreter."""
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from precaudit.capture.scan import triton_twin as twin
+from precaudit.numerics import sketch
+
+KERNELS = [
+    (twin.figures_kernel, ["*fp64", "*fp64"], {}),
+    (twin.cleaned_kernel, ["*fp64", "*fp64"], {"MASKS": sketch.MASKS}),
+    (twin.bag_kernel, ["*i64"], {"FACTORS": sketch.BAG_FACTORS}),
+]
+
+for kernel, pointers, constants in KERNELS:
+    for dtype in ("fp64", "fp32", "fp16", "bf16"):
+        given = constants | {"BLOCK": 1024}
+        types = [f"*{dtype}", *pointers, "i32", *["constexpr"] * len(given)]
+        source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), given)
+        compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8})
+        assert kernel is not twin.cleaned_kernel or "1.790000e+308" in compiled.asm["ttir"]  # beyond fp32
+        print("cubin" if compiled.asm["cubin"] else "nothing")
