@@ -1,6 +1,6 @@
 """The accuracy report: four ops by mode as the reduction grows, with the measured error beside its bounds.
 
-    python benchmarks/accuracy.py
+    python -m benchmarks.accuracy
 
 prints the tables, draws docs/images/accuracy.png, and fails if a worst-case bound is broken. Each cell is the
 measured error, the probable bound and the worst-case bound. A dagger marks an error beyond the probable one.

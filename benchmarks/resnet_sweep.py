@@ -1,6 +1,6 @@
 """A sweep of the pretrained ResNet-50, forward and backward, checked against a plain fp64 copy of it.
 
-python benchmarks/resnet_sweep.py
+python -m benchmarks.resnet_sweep
 """
 
 import time

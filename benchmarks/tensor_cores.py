@@ -1,6 +1,6 @@
 """Throughput of the tensor-core model, beside the `mmasim` package where that is installed.
 
-python benchmarks/tensor_cores.py
+python -m benchmarks.tensor_cores
 """
 
 import time

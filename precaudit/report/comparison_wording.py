@@ -66,7 +66,9 @@ def facts(comparison: ComparisonRecord) -> Iterator[Fact]:
         else:
             named = replace(origin, op=_NOT_OPS.get(origin.op, origin.op))
             if len(comparison.suspects) > 1:
-                yield title, f"somewhere in these lines: {_lines(comparison.suspects)}"
+                several = len({(site.file, site.line) for site in comparison.suspects}) > 1
+                within = "somewhere in these lines:" if several else "one of the ops at"
+                yield title, f"{within} {_lines(comparison.suspects)}"
                 # Nothing inside another runtime is seen, so no suspect is likelier than the others.
                 title = "First seen at" if comparison.basis is Basis.MAGNITUDE else "Look first at"
             yield title, f"{text.place(named)} (run {comparison.origin_run})"

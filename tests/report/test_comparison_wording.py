@@ -134,7 +134,7 @@ def test_errors_that_cannot_add_up_to_the_gap_name_no_closer_run():
 def test_another_runtime_has_no_suspect_to_look_at_first():
     model = torch.nn.Sequential(Apply(lambda x: x.log().exp()))
     report = said(precaudit.check_outputs(model, X, {"0": X.numpy() * 2}))
-    assert "somewhere in these lines" in report and "First seen at aten.exp" in report
+    assert "one of the ops at test_comparison_wording.py" in report and "First seen at aten.exp" in report
 
 
 def test_a_port_that_returns_another_tensor_first_is_not_said_to_differ_inside():
