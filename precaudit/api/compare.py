@@ -17,6 +17,7 @@ from precaudit.records.trace import TraceRecord
 from precaudit.report import text
 from precaudit.report.comparison import comparison_page, render_comparison
 from precaudit.report.document import Page
+from precaudit.report.progress import waiting
 
 Saved = str | os.PathLike[str]
 Side = Trace | Saved | Sequence[Trace | Saved]
@@ -85,7 +86,8 @@ def load(path: Saved) -> Trace:
 
     if not isinstance(path, (str, os.PathLike)):
         raise UsageError(f"load takes the path of a trace file, not {type(path).__name__}")
-    return Trace(loading.load(path))
+    with waiting("loading a trace"):
+        return Trace(loading.load(path))
 
 
 def records_of(side: Side) -> list[TraceRecord]:
@@ -155,7 +157,8 @@ def compare(a: Side, b: Side) -> Comparison:
     >>> print(precaudit.compare(baseline, traced("bf16", torch.sigmoid)).verdict)
     different_math
     """
-    return _public(compare_jobs(sources_of(a), sources_of(b)))
+    with waiting("comparing the runs"):
+        return _public(compare_jobs(sources_of(a), sources_of(b)))
 
 
 def compare_steered(steered: Sequence[Side], untouched: Sequence[Side], plain: Comparison) -> Comparison:

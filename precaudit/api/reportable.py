@@ -3,14 +3,17 @@
 import os
 from typing import Any
 
+from precaudit.records.collector import collector_paused
 from precaudit.report import files
 from precaudit.report.document import Page
+from precaudit.report.progress import waiting
 
 
 class Reportable:
     def _page(self) -> Page:
         raise NotImplementedError
 
+    @collector_paused()
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained file. Its extension picks the format: `.html`, `.md` or `.json`.
 
@@ -24,8 +27,10 @@ class Reportable:
         True
         """
         result: Any = self
-        files.write_report(path, self._page, result.to_dict)
+        with waiting("writing the report"):
+            files.write_report(path, self._page, result.to_dict)
 
+    @collector_paused()
     def _repr_html_(self) -> str | None:
         from precaudit.report.html import as_frame  # jinja2 is needed only here
 

@@ -14,6 +14,7 @@ from precaudit.api.windows import Windows
 from precaudit.diagnose.findings import findings
 from precaudit.errors import UsageError
 from precaudit.records import file, outputs
+from precaudit.records.collector import collector_paused
 from precaudit.records.destination import TRACE, Destination, Progress, identity
 from precaudit.records.findings import Finding
 from precaudit.records.ops import OpRecord, Phase, Site, Unaudited
@@ -24,6 +25,7 @@ from precaudit.records.sealing import without_indices
 from precaudit.records.trace import Step, TraceRecord, Window
 from precaudit.report import terminal, text
 from precaudit.report.document import Page
+from precaudit.report.progress import Heartbeat, waiting
 from precaudit.report.trace import render_trace, trace_page
 
 if TYPE_CHECKING:  # a saved trace is read without torch
@@ -133,8 +135,10 @@ class Trace(Reportable):
         """
         if not isinstance(path, (str, os.PathLike)):
             raise UsageError(f"save takes a path, not {type(path).__name__}")
-        file.save(self.record, path)
+        with waiting("saving the trace"):
+            file.save(self.record, path)
 
+    @collector_paused()
     def to_dict(self) -> dict[str, Any]:
         """The records as plain data, without the sketches and the graph that only `compare` reads.
 
@@ -186,6 +190,8 @@ class Tracing(Trace):
             raise UsageError("this trace has already run; call precaudit.trace() again for a new one")
         refuse_nesting(self._running is not None)
         options = imposed.applied(self._options, self)
+        if not self._quiet and self._schedule is None:
+            options = options | {"heartbeat": Heartbeat()}
         running = (
             Session(**options) if self._schedule is None else Windows(self._schedule, options, self._save)
         )

@@ -97,11 +97,12 @@ class Session:
         requests: Sequence[Request] = (),
         keep_mb: float = DEFAULT_MB,
         steer: bool = False,
+        heartbeat: Callable[[int], None] | None = None,
     ) -> None:
         """Shadows start from the `originals`, and `kept` receives what this run starts from."""
         if steer and own_only:
             raise UsageError("the shadows steer a run, and a trace with own_only keeps none")
-        self.builder = TraceBuilder(detailed_steps, Twins(saving_memory=own_only))
+        self.builder = TraceBuilder(detailed_steps, Twins(saving_memory=own_only), heartbeat)
         self.builder.keeper = Keeper(requests, keep_mb)
         self.provenance = Provenance(self.builder, own_only, steer)
         self.observer = Observer(self.provenance, Locator())

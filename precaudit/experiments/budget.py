@@ -26,12 +26,12 @@ from precaudit.emulate.tensor_cores import get_gpu
 from precaudit.errors import UsageError
 from precaudit.experiments.draws import DrawsInFp32
 from precaudit.experiments.errors import relative
-from precaudit.experiments.progress import progress
 from precaudit.experiments.results import Job, Results, copied, distance, error, size, unzip
 from precaudit.experiments.running import LossFn, check_model
 from precaudit.records.budget import Share
 from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
+from precaudit.report.progress import progress
 
 _FEW_ELEMENTS = 16
 _ADDS_UP = 1.5

@@ -15,7 +15,6 @@ from precaudit.capture.observe.models import leaves
 from precaudit.capture.reference.originals import Originals
 from precaudit.errors import UsageError
 from precaudit.experiments import reruns
-from precaudit.experiments.progress import progress
 from precaudit.experiments.running import (
     LossFn,
     MakeOptimizer,
@@ -31,6 +30,7 @@ from precaudit.experiments.running import (
 from precaudit.records.ops import Site
 from precaudit.records.reproducer import requests
 from precaudit.report import terminal
+from precaudit.report.progress import progress
 
 Model = Callable[..., Any]
 

@@ -25,10 +25,10 @@ from precaudit.experiments.module_errors import (
     named_floats,
     narrowest,
 )
-from precaudit.experiments.progress import progress
 from precaudit.experiments.running import LossFn, check_model, fresh_copy, left_alone, run_model
 from precaudit.numerics.formats import get_format
 from precaudit.records.ops import ErrorStats, OpRecord, Phase, Split
+from precaudit.report.progress import progress
 from precaudit.report.text import place
 
 Tensors = dict[str, Tensor]

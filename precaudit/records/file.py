@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import safetensors.numpy
 
 from precaudit.errors import TraceFileError
 from precaudit.records import outputs
+from precaudit.records.collector import collector_paused
 from precaudit.records.destination import HEADER, RECORDS, TRACE
-from precaudit.records.plain import plain
+from precaudit.records.plain import as_dict, plain
 from precaudit.records.sealing import without_indices
 from precaudit.records.trace import TraceRecord
-from precaudit.records.values import Observation, Value
+from precaudit.records.values import Array, Observation
 from precaudit.records.windows import traced_steps
 
 FORMAT, VERSION = "precaudit trace", 3
@@ -50,26 +51,26 @@ class _Values:
     def observation(self, seen: Observation) -> dict[str, Any]:
         if id(seen.value) not in self._index:
             self._index[id(seen.value)] = len(self.stored)
-            self.stored.append({f.name: self._field(seen.value, f.name) for f in fields(Value)})
-        rest = {f.name: plain(getattr(seen, f.name)) for f in fields(seen) if f.name != "value"}
-        return rest | {"value": self._index[id(seen.value)]}
+            stored = as_dict(seen.value)
+            for name in ARRAY_FIELDS:
+                if stored[name] is not None:
+                    stored[name] = self._span(stored[name])
+            self.stored.append(stored)
+        return as_dict(seen) | {"value": self._index[id(seen.value)]}
 
-    def _field(self, value: Value, name: str) -> Any:
-        item = getattr(value, name)
-        if name not in ARRAY_FIELDS or item is None:
-            return plain(item)
+    def _span(self, item: Array) -> dict[str, Any]:
         self.arrays.append(item.ravel())
         self._length += item.size
         return {"start": self._length - item.size, "shape": list(item.shape)}
 
 
+@collector_paused()
 def _members(trace: TraceRecord) -> dict[str, bytes]:
     ops = [without_indices(op) for op in trace.ops]
     trace = replace(trace, ops=ops, kept=[kept.to_save() for kept in trace.kept])
     values = _Values()
     body = {name: [values.observation(seen) for seen in getattr(trace, name)] for name in OBSERVATION_LISTS}
-    body["steps"] = plain(traced_steps(trace))
-    body |= {f.name: plain(getattr(trace, f.name)) for f in fields(trace) if f.name not in body}
+    body = as_dict(trace) | body | {"steps": traced_steps(trace), "kept": plain(trace.kept)}
     body["values"] = values.stored
     arrays = {"numbers": np.concatenate(values.arrays)}
     for i, kept in enumerate(trace.kept):
@@ -83,10 +84,13 @@ def _members(trace: TraceRecord) -> dict[str, bytes]:
 
 
 def _encode(body: Any) -> bytes:
-    # A file name that is not valid UTF-8 holds surrogates, which no strict JSON reader accepts.
-    return json.dumps(body, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode(
-        errors="replace"
-    )
+    from pydantic_core import PydanticSerializationError, to_json  # which is needed only here
+
+    try:
+        return to_json(body, inf_nan_mode="strings", fallback=plain)
+    except PydanticSerializationError:
+        # A file name that is not valid UTF-8 holds surrogates, which no strict JSON reader accepts.
+        return json.dumps(plain(body), ensure_ascii=False).encode(errors="replace")
 
 
 def save(trace: TraceRecord, path: str | os.PathLike[str], *, keep_old: bool = False) -> None:

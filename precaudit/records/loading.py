@@ -17,6 +17,7 @@ from precaudit.errors import TraceFileError
 from precaudit.numerics import digests, waves
 from precaudit.numerics.formats import FORMATS, find_format
 from precaudit.records import file, migration
+from precaudit.records.collector import collector_paused
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import ULP_BINS, OpRecord, Unaudited
 from precaudit.records.trace import Step, TraceRecord
@@ -34,6 +35,7 @@ class _Invalid(Exception):
     pass
 
 
+@collector_paused()
 def load(path: str | os.PathLike[str]) -> TraceRecord:
     try:
         if not os.path.isfile(path):

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 OMITTED = {"omitted": True}
 """The metadata of a field that holds tensors, which no report does."""
+_AS_THEY_ARE = frozenset((bool, int, str, type(None)))
 
 Altered = TypeVar("Altered")
 
 
 def plain(value: Any) -> Any:
     """`value` as dicts, lists and scalars. NaN and infinities become "NaN", "Infinity" and "-Infinity"."""
+    if type(value) in _AS_THEY_ARE:
+        return value
     if isinstance(value, float):
         if math.isfinite(value):
             return float(value)
@@ -29,16 +32,23 @@ def plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        shown = [field.name for field in dataclasses.fields(value) if field.metadata != OMITTED]
-        return {name: plain(getattr(value, name)) for name in shown}
+        return {name: plain(getattr(value, name)) for name in _shown(value.__class__)}
     return plain(value.tolist())
 
 
+@cache
+def _shown(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.metadata != OMITTED]
+
+
+def as_dict(record: Any) -> dict[str, Any]:
+    """A record's fields, as they are."""
+    return dict(zip(record.__dataclass_fields__, _reader(record.__class__)(record), strict=True))
+
+
 def altered(record: Altered, **changes: Any) -> Altered:
-    """`dataclasses.replace` in a third of the time, for the records that are changed by the thousand."""
-    kind: Any = type(record)
-    values = dict(zip(kind.__dataclass_fields__, _reader(kind)(record), strict=True))
-    return kind(**values | changes)
+    """`dataclasses.replace` in less time, for the records that are changed by the thousand."""
+    return type(record)(**as_dict(record) | changes)
 
 
 @cache

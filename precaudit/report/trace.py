@@ -7,6 +7,7 @@ from rich.console import RenderableType
 
 from precaudit.diagnose import accuracy
 from precaudit.diagnose.findings import findings
+from precaudit.records.collector import collector_paused
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
@@ -48,6 +49,7 @@ def render_incident(trace: TraceRecord, saved: str) -> Iterator[RenderableType]:
     return screen.render(Page("precaudit: incident", verdict, "bad", blocks))
 
 
+@collector_paused()
 def trace_page(trace: TraceRecord, ranks: Sequence[TraceRecord] = ()) -> Page:
     """`ranks` are all traces of its job, each of which gets a line."""
     found = findings(trace)

@@ -16,8 +16,8 @@ from torch import nn
 
 import precaudit
 from precaudit import UsageError, sweep
-from precaudit.experiments import progress as progress_module
 from precaudit.experiments.running import fresh_copy, left_alone
+from precaudit.report import progress as progress_module
 
 
 class Apply(nn.Module):

@@ -15,6 +15,7 @@ from torch import nn
 
 import precaudit
 from precaudit import UsageError, compare, load
+from precaudit.capture.measure import ledger
 from precaudit.capture.record import builder
 from precaudit.numerics import digests, sketch
 from precaudit.records import file
@@ -466,7 +467,7 @@ def test_no_text_of_an_exception(make, kind, tmp_path):
 
 def test_the_texts_of_exceptions_in_an_older_file_are_dropped(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (builder, precaudit.capture.session):
+        for module in (ledger, precaudit.capture.session):
             patch.setattr(module, "describe", lambda error: f"{type(error).__name__}: {error}")
         patch.setattr(file, "VERSION", 2)
         runs = [ended_by(ValueError), with_a_failing_reference()]

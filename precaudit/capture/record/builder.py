@@ -1,12 +1,11 @@
 """The growing record of a trace: its steps, what waits on the device, and what is dropped when it is full."""
 
-import gc
 import math
 import statistics
 import threading
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -19,6 +18,7 @@ from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.measure.ledger import Ledger
 from precaudit.capture.scan.twins import Twins
 from precaudit.errors import describe
+from precaudit.records.collector import collector_paused
 from precaudit.records.graph import Node
 from precaudit.records.ops import OpRecord, Site, Unaudited
 from precaudit.records.rounded import Rounded
@@ -78,7 +78,11 @@ class OpenStep:
 
 
 class TraceBuilder:
-    def __init__(self, detailed_steps: int, twins: Twins) -> None:
+    def __init__(
+        self, detailed_steps: int, twins: Twins, heartbeat: Callable[[int], None] | None = None
+    ) -> None:
+        """After each flush, `heartbeat` is told the number of results so far."""
+        self._heartbeat = heartbeat
         self.lock, self.twins = threading.RLock(), twins
         self.staging = Staging()
         self.ledger = Ledger(twins, self.staging, self.unaudited)
@@ -102,7 +106,7 @@ class TraceBuilder:
         self._observations: list[Observation] = []
         self._unaudited: dict[Any, Unaudited] = {}
         self._rounded: dict[Any, Rounded] = {}
-        self._next = 0
+        self._next = self._results = 0
         self._new: dict[int, Node] = {}
         self._late: list[tuple[int, str, Callable[[Any], Any], Any]] = []
         self._unresolved: list[Callable[[], Observation]] = []
@@ -172,8 +176,10 @@ class TraceBuilder:
 
     def flush(self) -> None:
         """Compute the waiting statistics. This is where the host waits for a GPU."""
-        with _collector_paused(), keeping_subnormals() if self.staging.used else nullcontext():
+        with collector_paused(), keeping_subnormals() if self.staging.used else nullcontext():
             self._flush()
+        if self._heartbeat is not None:
+            self._heartbeat(self._results)
 
     def _flush(self) -> None:
         with suppress(RuntimeError, Unsupported):  # copies that have failed fail again below, and are listed
@@ -199,6 +205,7 @@ class TraceBuilder:
         self.keeper.flushed(ops)
         step = self.step
         step.ops += len(ops)
+        self._results += len(ops)
         step.own = max([step.own, *(op.own.rel for op in ops if math.isfinite(op.own.rel))])
         step.totals += [op.total.rel for op in ops if op.total] if len(step.totals) < MAX_NODES else []
         troubled = {op.site.place for op in ops if op.nonfinite} - self._troubled
@@ -234,6 +241,7 @@ class TraceBuilder:
         self.step = OpenStep()
         self.full = self.full or len(self.steps) >= self.detailed_steps
 
+    @collector_paused()
     def contents(self) -> dict[str, Any]:
         """The fields of a `TraceRecord` that the builder holds."""
         self.flush()
@@ -250,18 +258,6 @@ class TraceBuilder:
             "kept": list(self.keeper.kept),
             "steps": steps,
         }
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Records hold no cycles, but making thousands would start Python's collector over and over."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @lru_cache(maxsize=1024)

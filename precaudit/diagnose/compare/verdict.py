@@ -11,9 +11,11 @@ from precaudit.diagnose.compare.match import boundaries
 from precaudit.diagnose.compare.match.results import pooled
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.numerics.formats import find_format
+from precaudit.records.collector import collector_paused
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord
 
 
+@collector_paused()
 def compare_runs(a: Run, b: Run) -> ComparisonRecord:
     case = Case(a, b)
     return _record(case, decide(case.evidence()))

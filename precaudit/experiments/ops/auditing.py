@@ -12,9 +12,9 @@ from precaudit.errors import UsageError
 from precaudit.experiments.errors import relative, relative_error
 from precaudit.experiments.ops.judging import Explanation, Judge
 from precaudit.experiments.ops.problem import Problem, checked
-from precaudit.experiments.progress import progress
 from precaudit.numerics.formats import BF16, FP16, FP64, TF32, get_format
 from precaudit.records.sweep import OBSERVED
+from precaudit.report.progress import progress
 
 _UNUSUAL = 8
 """An observed error this many times that of the worst sound order gets a note, even within its bound."""
