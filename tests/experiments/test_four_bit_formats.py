@@ -86,6 +86,17 @@ def test_a_scale_that_a_passage_through_bf16_could_explain_is_not_called_wrong(f
     assert check_models(mlp(), model, rows()).verdict == verdict
 
 
+def test_nf4_scales_that_their_own_quantisation_turns_negative_are_rounding():
+    def uneven():
+        model = mlp()
+        model[2].weight.data *= torch.exp(3 * torch.randn(64, 1))
+        return model
+
+    model = quantised("nf4", torch.float32, uneven())
+    assert (model[2].weight.get_original_weight() * uneven()[2].weight < 0).any()
+    assert answer(check_models(uneven(), model, rows())) == ROUNDING
+
+
 def test_a_square_weight_that_was_quantised_transposed():
     model = mlp()
     model[2].weight.data = model[2].weight.data.t().contiguous()

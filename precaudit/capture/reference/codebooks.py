@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from precaudit.capture.shadow.losses import Losses, losses_of
-from precaudit.numerics.formats import BF16
+from precaudit.numerics.formats import BF16, FP16, FP32
 
 _ROUNDINGS = 4
 """Of the value, the scale, the quotient of the two, and the product that dequantises."""
@@ -35,21 +35,26 @@ class Codebook:
     """Scales that are quantised together, if they are."""
 
 
-def fit(values: Tensor, original: Tensor, book: Codebook, unit: float) -> Losses | None:
+def fit(
+    values: Tensor, original: Tensor, book: Codebook, unit: float, *, via_fp16: bool = False
+) -> Losses | None:
     """None unless each value is the nearest to its original. `unit` is the roundoff of the arithmetic."""
     ours, theirs = _blocks(values, book.block), _blocks(original.to(values.device), book.block)
     entries = book.entries.to(values.device, torch.float64).sort().values
     slack = _ROUNDINGS * unit
     # Below the smallest normal number, rounding is no longer relative.
-    floor = torch.finfo(values.dtype).tiny
+    via_fp16 = via_fp16 or torch.float16 in (values.dtype, original.dtype)
+    floor = _ROUNDINGS * FP16.min_subnormal if via_fp16 else FP32.min_normal
     peaks = ours.abs().amax(1, keepdim=True)
     if book.least_scale is None:
         # The codes are chosen with the exact maximum, and the stored scale is rounded afterwards.
         scales = theirs.abs().amax(1, keepdim=True)
-        if not _scales_fit(peaks, scales, book.scale_group, slack, floor):
+        allowed = _scale_error(scales, book.scale_group, slack) + floor
+        if not ((peaks - scales).abs() <= allowed).all():
             return None
-        rescaled = ours * (scales / peaks).nan_to_num(0, 0, 0)
-        fitting = _is_nearest(rescaled, theirs, scales, entries, slack, floor)
+        # A scale below that error may have become zero or negative. Then the values no longer show the codes.
+        fitting = (scales <= allowed)[:, 0]
+        fitting |= _is_nearest(ours * (scales / peaks), theirs, scales, entries, slack, floor)
     else:
         scales = torch.full_like(peaks, book.least_scale)  # which alone can excuse a block of zeros
         fitting = _is_nearest(ours, theirs, scales, entries, slack, floor)
@@ -67,8 +72,8 @@ def fit(values: Tensor, original: Tensor, book: Codebook, unit: float) -> Losses
 
 
 def could_fit(values: Tensor, original: Tensor, book: Codebook) -> bool:
-    """Whether it would fit had it passed through bf16 on its way, which its tensors need not show."""
-    return fit(values, original, book, BF16.unit_roundoff) is not None
+    """Whether it would fit had it passed through 16 bits on its way, which its tensors need not show."""
+    return fit(values, original, book, BF16.unit_roundoff, via_fp16=True) is not None
 
 
 def _blocks(tensor: Tensor, size: int) -> Tensor:
@@ -76,12 +81,12 @@ def _blocks(tensor: Tensor, size: int) -> Tensor:
     return F.pad(flat, (0, -len(flat) % size)).view(-1, size)
 
 
-def _scales_fit(stored: Tensor, exact: Tensor, group: int | None, slack: float, floor: float) -> bool:
-    allowed = slack * exact + floor
-    if group is not None:
-        reach = _blocks(exact - exact.mean(), group).abs().amax(1).repeat_interleave(group)
-        allowed = allowed + (_SCALE_STEP + slack) * reach[: len(exact), None] + slack * exact.mean()
-    return bool(((stored - exact).abs() <= allowed).all())
+def _scale_error(exact: Tensor, group: int | None, slack: float) -> Tensor:
+    """How far each stored scale may be from the exact one."""
+    if group is None:
+        return slack * exact
+    reach = _blocks(exact - exact.mean(), group).abs().amax(1).repeat_interleave(group)
+    return slack * (exact + exact.mean()) + (_SCALE_STEP + slack) * reach[: len(exact), None]
 
 
 def _is_nearest(
