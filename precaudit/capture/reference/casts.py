@@ -13,7 +13,9 @@ _NARROW = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
 _KEY = 16
 """Leading elements by which a row is looked up."""
 _CANDIDATES = 64
+"""Rows with one key that are tried. It bounds the time that a matrix of equal rows takes."""
 _BEYOND_CHANCE = 8
+"""Distinct values. A computed fp32 number fits 16 bits once in 8,192 times, but a few typed ones often do."""
 
 
 def same(x: Tensor, y: Tensor) -> bool:

@@ -63,6 +63,7 @@ def resembles(stored: Tensor, original: Tensor) -> bool:
     theirs = original.flatten()[:_SAMPLE].double().cpu().diff().sign()
     for levels, _ in _layouts(stored, original):
         ours = levels.flatten()[:_SAMPLE].double().cpu().diff().sign()
+        # Levels of the original score nearly 1, and those of another weight nearly 0.
         if torch.cosine_similarity(ours, theirs, dim=0) > 0.5:
             return True
     return False

@@ -12,6 +12,12 @@ from precaudit.numerics.formats import FP8_E4M3, FP8_E5M2
 _GROUPS = (256, 128, 64, 32, 16)
 _TIPPED = 0.02
 """The share of weights that may lie so near the middle that they went to the other level."""
+_TIPPED_IN_A_CORNER = 0.2
+"""The same among a few groups, where chance counts for more. It only chooses the recipes to try in full."""
+_NEAR = 0.9
+"""Relative distance. An unrelated weight of the same size is 1.4 away, and one that is all zeros 1."""
+_SHARED = 0.005
+"""Of 16 neighbours on 256 levels, about 3% repeat a value. Unquantised fp32 weights all but never do."""
 
 
 class Simulated(NamedTuple):
@@ -23,7 +29,7 @@ def is_near(weight: Tensor, original: Tensor) -> bool:
     if weight.dim() < 2 or weight.numel() < _GROUPS[-1] or weight.shape != original.shape:
         return False
     ours, theirs = (t.flatten()[:4096].double().cpu() for t in (weight, original))
-    return original.is_floating_point() and bool((ours - theirs).norm() < 0.9 * theirs.norm())
+    return original.is_floating_point() and bool((ours - theirs).norm() < _NEAR * theirs.norm())
 
 
 def fit(weight: Tensor, original: Tensor) -> Simulated | None:
@@ -32,7 +38,9 @@ def fit(weight: Tensor, original: Tensor) -> Simulated | None:
     for dtype in dict.fromkeys((torch.float32, weight.dtype)):
         for ours, theirs in zip(_cuts(weight), _cuts(original.to(weight.device, dtype)), strict=True):
             corner = enumerate(_recipes(theirs[:4]))  # a few groups rule out most recipes
-            hopeful = {i for i, (_, made, step) in corner if _gives(made, ours[:4], step, 0.2)}
+            hopeful = {
+                i for i, (_, made, step) in corner if _gives(made, ours[:4], step, _TIPPED_IN_A_CORNER)
+            }
             for i, (name, made, step) in enumerate(_recipes(theirs) if hopeful else ()):
                 if i in hopeful and _gives(made, ours, step, _TIPPED):
                     return Simulated(name, losses_of(weight, original, torch.zeros(1, dtype=torch.bool)))
@@ -47,7 +55,7 @@ def looks_quantised(weight: Tensor, original: Tensor) -> bool:
         if ours.shape[1] % size == 0:
             levels, values = (t.reshape(-1, size)[: 1 << 14] for t in (ours, theirs))
             nearest = (values[:, :, None] - levels[:, None]).abs().amin(2)
-            shared = (levels.sort().values.diff() == 0).double().mean() > 0.005
+            shared = (levels.sort().values.diff() == 0).double().mean() > _SHARED
             if shared and ((values - levels).abs() <= nearest + 4 * unit * values.abs()).all():
                 return True
     return False

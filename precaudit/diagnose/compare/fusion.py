@@ -10,6 +10,9 @@ from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Fused
 from precaudit.records.soundness import working_format
 
+_REORDERED = 64 * FP32.eps
+"""What another order of fp32 sums may do. One rounding to 16 bits is at least 64 times as much."""
+
 
 def parted(run: Run, cone: set[Ref]) -> dict[Ref, Fused]:
     """The kernels' results that have other bits than those of their references, in the order of execution."""
@@ -17,12 +20,7 @@ def parted(run: Run, cone: set[Ref]) -> dict[Ref, Fused]:
 
 
 def said(fused: Fused) -> str:
-    theirs = "the same ops run eagerly" if fused.compiled else "its reference"
-    kernel = "the compiled graph" if fused.compiled else "the kernel"
-    return (
-        f"{fused.result} of {kernel} is {fused.gap:.1e} apart from {theirs}, and rounding explains up to "
-        f"{fused.allowed:.1e}"
-    )
+    return (messages.GRAPH_GAP if fused.compiled else messages.KERNEL_GAP)(fused=fused)
 
 
 def blind_spot(a: Run, b: Run, cones: tuple[set[Ref], set[Ref]]) -> tuple[str, ...]:
@@ -32,11 +30,7 @@ def blind_spot(a: Run, b: Run, cones: tuple[set[Ref], set[Ref]]) -> tuple[str, .
         for ref, fused in parted(run, cone).items():
             if ref in run.ops and not accuracy.is_noise(run.ops[ref]) and fused.allowed < math.inf:
                 allowed.append(fused.allowed)
-    if not allowed:
-        return ()
-    return (
-        f"A fault of a compiled graph or custom kernel could pass for rounding below {max(allowed):.1e}.",
-    )
+    return (messages.BLIND_SPOT(allowed=max(allowed)),) if allowed else ()
 
 
 def skipped_roundings(a: Run, b: Run, cones: tuple[set[Ref], set[Ref]]) -> Outcome | None:
@@ -46,7 +40,7 @@ def skipped_roundings(a: Run, b: Run, cones: tuple[set[Ref], set[Ref]]) -> Outco
             continue
         for ref, fused in parted(run, cone).items():
             fmt = working_format(run.ops[ref]) if ref in run.ops else FP32
-            if fmt.precision >= FP32.precision or fused.gap <= 64 * FP32.eps:
+            if fmt.precision >= FP32.precision or fused.gap <= _REORDERED:
                 continue
             message = messages.FUSED_GRAPH if fused.compiled else messages.FUSED_KERNEL
             return message.at(Origin.at(run, ref), run=run, other=other, format=fmt, seen=said(fused))

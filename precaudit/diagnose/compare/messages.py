@@ -651,6 +651,12 @@ FUSED_GRAPH = Message(
     "intermediates in fp32",
     remedy="To round as eager code does, set torch._inductor.config.emulate_precision_casts = True.",
 )
+_EXPLAINED = ", and rounding explains up to {fused.allowed:.1e}"
+KERNEL_GAP = Text("{fused.result} of the kernel is {fused.gap:.1e} apart from its reference" + _EXPLAINED)
+GRAPH_GAP = Text(
+    "{fused.result} of the compiled graph is {fused.gap:.1e} apart from the same ops run eagerly" + _EXPLAINED
+)
+BLIND_SPOT = Text("A fault of a compiled graph or custom kernel could pass for rounding below {allowed:.1e}.")
 PADDING = Message(
     None,
     "the runs differ only at padded positions, which reach no compared loss or kept output",

@@ -21,8 +21,8 @@ from precaudit.records.ops import OpRecord, Phase, Site
 from precaudit.records.rounded import Standing
 from precaudit.records.values import Kind
 
-_AMPLIFICATION = 100
-_JUMP = 8
+_AMPLIFICATION, _JUMP = 100, 8
+"""By how much an update or a choice must magnify an error to be named for it. No verdict rests on these."""
 _NARROW_SUM = 3
 """Roundings of the result. A fused kernel that only keeps a few intermediates in 16 bits stays below."""
 _NORMALISING = ("addcdiv", "div", "sign", "_fused_adam", "_fused_adamw", "_fused_adagrad")
@@ -185,16 +185,10 @@ class Rounding:
             fmt = find_format(x.dtype)
             if x.real is None or y.real is None or not fmt or result.combined or not result.a:
                 continue
-            if (
-                x.real.shape == (result.a[0].value.numel,)
-                and len(x.real) > 1
-                and 0 < gap.relative(gap.real or 0) < 64 * fmt.eps
-            ):
-                steps = sorted(
-                    abs(p - q) / _ulp(min(abs(p), abs(q)), fmt)
-                    for p, q in zip(x.real, y.real, strict=True)
-                    if p != q
-                )
+            kept_whole = x.real.shape == (result.a[0].value.numel,) and len(x.real) > 1
+            if kept_whole and 0 < gap.relative(gap.real or 0) < 64 * fmt.eps:
+                pairs = [(p, q) for p, q in zip(x.real, y.real, strict=True) if p != q]
+                steps = sorted(abs(p - q) / _ulp(min(abs(p), abs(q)), fmt) for p, q in pairs)
                 median = steps[len(steps) // 2]
                 yield messages.WHOLE_ULPS(result=result, count=len(steps), size=len(x.real), median=median)
                 return
@@ -204,7 +198,7 @@ class Rounding:
         others = MarkIndex(op for op in self.ops[1 - index] if op.site.step == step)
         for op in self.ops[index]:
             if op.site.step == step and op.norm:
-                twins = others.twins(op)
+                twins = others.twins(op)  # equal bits give one mark, up to the order of its fp64 sum
                 same = (abs(op.mark.real - twin.mark.real) <= 1e-14 * measured_norm(op) for twin in twins)
                 yield op, any(same) if twins else None
 
@@ -292,12 +286,12 @@ def update_op(run: Run, refs: list[Ref]) -> Ref | None:
     todo, seen = refs[:1], set()
     while todo:
         ref = todo.pop(0)
+        node = run.node(ref)
         if (
-            run.site(ref).phase is Phase.OPTIMIZER
+            node.site.phase is Phase.OPTIMIZER
+            and node.site.step == run.site(refs[0]).step
             and ref not in seen
-            and run.site(ref).step == run.site(refs[0]).step
         ):
-            node = run.node(ref)
             if programs.op_name(node) in _NORMALISING and "other" not in dict(node.arguments):
                 return ref
             seen.add(ref)
@@ -319,12 +313,8 @@ def adds_narrowly(op: OpRecord) -> bool:
 
 def _is_bookkeeping(run: Run, ref: Ref) -> bool:
     node = run.node(ref)
-    return (
-        node.site.phase is Phase.BACKWARD
-        and programs.op_name(node) == "add"
-        and len(node.inputs) == 2
-        and node.site.op.endswith("_")
-    )
+    adds_in_place = programs.op_name(node) == "add" and node.site.op.endswith("_")
+    return adds_in_place and node.site.phase is Phase.BACKWARD and len(node.inputs) == 2
 
 
 def _on_gradients(run: Run) -> list[OpRecord]:

@@ -20,6 +20,8 @@ from precaudit.records.graph import Node, Role
 from precaudit.records.ops import COMPILED_GRAPH
 from precaudit.records.values import Kind, Observation
 
+_SAMPLING = "multinomial", "poisson", "binomial", "bernoulli", "gamma", "dirichlet"
+
 
 def compare(fork: Divergence) -> tuple[Match, Clue | None]:
     for side, other in (fork.sides[::-1], fork.sides):
@@ -31,15 +33,10 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
         return Match.DIFFERENT, Clue(messages.OTHER_SHUFFLE, Origin.at(run, ref), op=run.site(ref).op)
     for side, other in (fork.sides[::-1], fork.sides):
         # Such as the number by which a layer is dropped. An integer is a seed, whose draws are compared.
-        used = {earlier for ref, _ in side.run.nodes() for earlier in side.run.inputs(ref)}
         for ref in _own_draws(side, other):
             node = side.run.node(ref)
-            if (
-                math.prod(node.shape) == 1
-                and node.site.op != "aten.random_"
-                and ref in used
-                and side.before(ref)
-            ):
+            is_a_number = math.prod(node.shape) == 1 and node.site.op != "aten.random_"
+            if is_a_number and ref in side.run.first_readers and side.before(ref):
                 return Match.UNKNOWN, Clue(messages.HOST_DRAW, Origin.at(side.run, ref))
     return Match.SAME, None
 
@@ -90,12 +87,8 @@ def shuffle(fork: Divergence) -> tuple[Run, Ref] | None:
     shapes = {(node.site.op, node.shape) for _, node in other.run.nodes() if node.role is Role.DRAW}
     for ref in _own_draws(side, other):
         node = side.run.node(ref)
-        if (
-            ref in read
-            and side.before(ref)
-            and math.prod(node.shape) > 1
-            and (node.site.op, node.shape) in shapes
-        ):
+        both_draw_indices = math.prod(node.shape) > 1 and (node.site.op, node.shape) in shapes
+        if both_draw_indices and ref in read and side.before(ref):
             return side.run, ref
     return None
 
@@ -173,6 +166,4 @@ def _same_odds(a: list[float], b: list[float]) -> bool:
 
 
 def _is_sampling(op: str) -> bool:
-    return any(
-        word in op for word in ("multinomial", "poisson", "binomial", "bernoulli", "gamma", "dirichlet")
-    )
+    return any(word in op for word in _SAMPLING)

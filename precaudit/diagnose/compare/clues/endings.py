@@ -5,20 +5,20 @@ from itertools import dropwhile
 
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.clues.clue import Clue
+from precaudit.diagnose.compare.clues.mismatch import results_of
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.match.runs import Ref, Run
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import Phase
-from precaudit.records.values import RESULTS, Kind
+from precaudit.records.values import Kind
 
 
 def afterwards(run: Run) -> list[Ref]:
     """The mathematics after the last result. In training, gradients stand for all that leads to a loss."""
     if any(step.backward or step.summarised for step in run.steps):
         return []
-    observed = (seen for trace in run.traces.values() for seen in trace.observations)
-    last = max(run.refs(seen for seen in observed if seen.kind in RESULTS), default=None)
+    last = max(run.refs(results_of(run)), default=None)
     if last is None:
         return []
     result = run.node(last)
@@ -33,7 +33,7 @@ def afterwards(run: Run) -> list[Ref]:
 
 def copies_of_weights(run: Run) -> list[Ref]:
     """What a script computes from each updated parameter, such as its average, and no result depends on."""
-    observed = [seen for trace in run.traces.values() for seen in trace.observations]
+    observed = results_of(run)
     sizes = {ref: s.value.numel for s in observed if s.kind is Kind.PARAMETER for ref in run.refs([s])}
     found = [
         ref
@@ -43,7 +43,7 @@ def copies_of_weights(run: Run) -> list[Ref]:
         and node.site.phase is not Phase.BACKWARD
         and any(sizes.get(earlier) == math.prod(node.shape) > 1 for earlier in run.inputs(ref))
     ]
-    compared = run.ancestors(run.refs(seen for seen in observed if seen.kind in RESULTS)) if found else set()
+    compared = run.ancestors(run.refs(observed)) if found else set()
     used = {run.site(ref).place for ref in found if ref in compared}
     return [ref for ref in found if run.site(ref).place not in used]
 

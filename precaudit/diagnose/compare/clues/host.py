@@ -7,7 +7,7 @@ and one with the same bits in both runs.
 
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.clues.clue import Clue
-from precaudit.diagnose.compare.clues.mismatch import given
+from precaudit.diagnose.compare.clues.mismatch import given, results_of
 from precaudit.diagnose.compare.clues.structure import PLAUSIBLE, flips_explain, is_resized, is_within
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
 from precaudit.diagnose.compare.match.runs import Ref, Run
@@ -16,7 +16,7 @@ from precaudit.diagnose.compare.rounding import flip_sentence
 from precaudit.numerics.formats import FP32
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
-from precaudit.records.values import RESULTS, Kind
+from precaudit.records.values import Kind
 
 
 def rounded_read(fork: Divergence) -> Clue | None:
@@ -58,12 +58,8 @@ def _reads_that_count(fork: Divergence, side: Side, other: Side) -> list[Ref]:
         if twin is not None and _used_alike(fork, (side, ref), (other, twin)):
             continue
         # A steered array is the shadow rounded once, which in fp32 is all but certain to tip no choice.
-        if (
-            run.steered
-            and node.dtype == "float32"
-            and not node.site.replayed
-            and not is_within(fork, FP32.eps)
-        ):
+        rounded_once = run.steered and node.dtype == "float32" and not node.site.replayed
+        if rounded_once and not is_within(fork, FP32.eps):
             continue
         found.append(ref)
     return found
@@ -80,12 +76,8 @@ def is_in_time(fork: Divergence, side: Side, ref: Ref) -> bool:
     if not on_its_rank or run.site(max(on_its_rank)).step < fork.step:
         return True  # the value comes from another rank, or this run has left it as it was
     seen = (fork.first_diff.a, fork.first_diff.b)[run is fork.b][0] if fork.first_diff else None
-    if (
-        seen
-        and seen.kind is Kind.BOUNDARY
-        and "<out>" in seen.name
-        and not _is_inside(run.site(ref), seen.site)
-    ):
+    leaves_a_module = seen and seen.kind is Kind.BOUNDARY and "<out>" in seen.name
+    if seen and leaves_a_module and not _is_inside(run.site(ref), seen.site):
         return False  # the module had returned by then
     # A loop decides to stop only after computing its result. The other run then has that result too.
     pairs = zip(fork.sides, fork.unconfirmed, strict=True)
@@ -124,10 +116,7 @@ def reloaded(fork: Divergence) -> Clue | None:
     """A run reads back bits that it has computed, as from a checkpoint, and so loses their shadow."""
     for side in fork.sides[::-1]:
         run = side.run
-        results = (
-            seen for trace in run.traces.values() for seen in trace.observations if seen.kind in RESULTS
-        )
-        own = {seen.value.digest for seen in results if seen.site.step <= fork.step}
+        own = {seen.value.digest for seen in results_of(run) if seen.site.step <= fork.step}
         copies = [seen for seen in given(run) if seen.value.digest in own and seen.value.bag]
         for ref in sorted(side.suspects.intersection(run.refs(copies))):
             node = run.node(ref)

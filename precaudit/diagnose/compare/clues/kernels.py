@@ -14,16 +14,19 @@ from precaudit.diagnose.faults import Fault, faults
 from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.kernels import describe
 from precaudit.diagnose.jumps import KINKED
+from precaudit.numerics.formats import FP64
 from precaudit.records.graph import Role, Taint
 from precaudit.records.ops import COMPILED_GRAPH, DRAWN_FROM, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
 from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 
 _USUAL = 64
-"""A healthy run's error is at most this many unit roundoffs of its narrowest format, or times the other's."""
+"""A healthy run's error is at most this many unit roundoffs of its narrowest format, or times the other's.
+It takes 4,096 roundings of random sign to reach it."""
 _ALIKE = 4
 """Errors of one origin are within this factor. Each is from a sample, which is good to a factor of 2."""
-_FELT, _FADED = 30, 1000
-"""A fault accounts for an error up to `_FELT` times smaller than its own, and for none `_FADED` times so."""
+_SHOWN, _NEGLIGIBLE = 30, 1000
+"""A fault's error shrinks as it is mixed with sound terms: by 30 in a sum of about 1,000. It is blamed if the
+run's error is no smaller than that, and cleared below a thousandth. In between, the verdict is left open."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Way:
             run,
             cone,
             pooled(results, lambda result: result.error(index)),
-            max((fmt.unit_roundoff for fmt in formats), default=2.0**-53),
+            max((fmt.unit_roundoff for fmt in formats), default=FP64.unit_roundoff),
             {ref: found[ref] for ref in sorted(found.keys() & cone)},
         )
 
@@ -68,7 +71,7 @@ class OuterTerms:
         found = [
             (way.run, ref, fault)
             for way, ref, fault in self._unshared()
-            if fault.certain and (way.unusual or _FELT * way.error >= min(fault.error, 1))
+            if fault.certain and (way.unusual or _SHOWN * way.error >= min(fault.error, 1))
             if not self._may_cancel_in_both(way, fault)
         ]
         return min(found, key=lambda item: item[2].site.step, default=None)
@@ -85,7 +88,7 @@ class OuterTerms:
             if clue := self._unaudited(way):
                 return clue
         for way, ref, fault in self._unshared():
-            if _FADED * way.error >= min(fault.error, 1):
+            if _NEGLIGIBLE * way.error >= min(fault.error, 1):
                 said = describe(fault, way.run.node(ref))
                 return Clue(messages.SUSPECT_KERNEL, Origin.at(way.run, ref), run=way.run, seen=said)
         return next(filter(None, (_unexplained(*pair) for pair in self.ways)), None)
@@ -93,9 +96,9 @@ class OuterTerms:
     def _unshared(self) -> Iterator[tuple[Way, Ref, Fault]]:
         """The faults that do not cancel against the same fault in the other run."""
         for way, other in self.ways:
-            cancel = self.gap < min(way.error, other.error) / 2 or self.gap <= _USUAL * max(
-                way.roundoff, other.roundoff
-            )
+            # Independent errors would leave a gap at least as large as either. Half allows for sampling.
+            healthy = _USUAL * max(way.roundoff, other.roundoff)
+            cancel = self.gap < min(way.error, other.error) / 2 or self.gap <= healthy
             for ref, fault in way.faults.items():
                 alike = [twin for twin in other.faults.values() if twin.site.op == fault.site.op]
                 if not any(_same_error(fault, twin) or (cancel and _similar(fault, twin)) for twin in alike):

@@ -10,7 +10,7 @@ from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.outcome import Message, Origin
-from precaudit.records.values import Kind, Observation
+from precaudit.records.values import RESULTS, Kind, Observation
 
 SAME_DATA = messages.SAME_DATA
 
@@ -44,6 +44,10 @@ class Mismatch:
 def given(run: Run) -> list[Observation]:
     """All that a run starts from. A model that is first met in the middle of a run has no sources."""
     return [*run.sources, *chain(*run.seen(Kind.START).values())]
+
+
+def results_of(run: Run) -> list[Observation]:
+    return [seen for trace in run.traces.values() for seen in trace.observations if seen.kind in RESULTS]
 
 
 def touches(refs: set, side: Side, observations: list[Observation]) -> bool:

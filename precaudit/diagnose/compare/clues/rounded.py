@@ -89,18 +89,12 @@ def quantised_shadows(fork: Divergence) -> Clue | None:
             ):
                 origin = Origin(side.run.label, each.site)
                 return Clue(messages.QUANTISED, origin, run=each.run, seen=_said(each), remedy=each.detail)
-    backward_only = all(result.kind not in (Kind.OUTPUT, Kind.WATCHED) for result in fork.now.disagreeing)
-    for side in fork.sides if backward_only else ():
-        for each in of_run(side.run):
-            clipping = (
-                n
-                for n in fork.changed
-                if n.site.phase is Phase.BACKWARD and n.site.module == each.site.module
-            )
-            if each.saturated and not each.name and any(clipping):
-                return Clue(
-                    messages.CLIPPED, Origin(side.run.label, each.site), run=each.run, seen=_said(each)
-                )
+    if any(result.kind in (Kind.OUTPUT, Kind.WATCHED) for result in fork.now.disagreeing):
+        return None
+    backward = {node.site.module for node in fork.changed if node.site.phase is Phase.BACKWARD}
+    for each in (*of_run(fork.a), *of_run(fork.b)):
+        if each.saturated and not each.name and each.site.module in backward:
+            return Clue(messages.CLIPPED, Origin(each.run or "", each.site), run=each.run, seen=_said(each))
     return None
 
 
@@ -126,9 +120,9 @@ def narrower(a: Run, b: Run) -> Outcome | None:
 def _coarser(ours: list[Rounded], theirs: list[Rounded]) -> list[Rounded]:
     """With the same formats, one run may still lose more, by coarser groups or a poorer scale."""
     lost = [math.hypot(*(each.error or 0.0 for each in side if each.is_quantised)) for side in (ours, theirs)]
-    return (
-        [] if math.isclose(*lost, rel_tol=_ALIKE) or not all(lost) else ours if lost[0] > lost[1] else theirs
-    )
+    if math.isclose(*lost, rel_tol=_ALIKE) or not all(lost):
+        return []
+    return ours if lost[0] > lost[1] else theirs
 
 
 def _said(each: Rounded) -> str:

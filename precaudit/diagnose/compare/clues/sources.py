@@ -77,14 +77,8 @@ def _continued(side: Side, phase: Phase) -> list[Observation]:
         and run.site(ref).op.endswith("_" if phase is Phase.OPTIMIZER else "aten.add_")
         for earlier in run.inputs(ref)[: None if "_fused" in run.site(ref).op else 1]
     }
-    return [
-        seen
-        for seen in run.sources
-        if seen.site.phase is phase
-        and seen.value.bag
-        and seen.value.numel > 1
-        and touches(targets, side, [seen])
-    ]
+    filled = (seen for seen in run.sources if seen.value.bag and seen.value.numel > 1)
+    return [seen for seen in filled if seen.site.phase is phase and touches(targets, side, [seen])]
 
 
 def _left_in_place(fork: Divergence, everything: list[list[Observation]], known: set) -> Iterator[Mismatch]:
@@ -93,15 +87,13 @@ def _left_in_place(fork: Divergence, everything: list[list[Observation]], known:
     for match in fork.alignment.matches:
         if match.shuffled and len(match.a) == len(match.b) == 1 and match.b[0].data:
             rows = [seen for seen in everything[1] if seen.node == match.b[0].data[0].node]
-            for seen in everything[1] if rows and _content(rows[0]) not in known else ():
-                if (
-                    seen.value.shape[:1] == (match.b[0].rows,)
-                    and _content(seen) in known
-                    and touches(side.suspects, side, [seen])
-                ):
-                    yield Mismatch.of(
-                        Relation.DIFFERENT, side, seen, messages.LEFT_IN_PLACE, name=_described(seen)
-                    )
+            if not rows or _content(rows[0]) in known:
+                continue
+            for seen in everything[1]:
+                unshuffled = seen.value.shape[:1] == (match.b[0].rows,) and _content(seen) in known
+                if unshuffled and touches(side.suspects, side, [seen]):
+                    name = _described(seen)
+                    yield Mismatch.of(Relation.DIFFERENT, side, seen, messages.LEFT_IN_PLACE, name=name)
 
 
 def _content(seen: Observation) -> tuple[int | None, str]:
