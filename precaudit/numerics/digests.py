@@ -8,6 +8,8 @@ only one grid, so at least one of their four digests is equal.
 Nothing here needs torch. These definitions are part of the file format.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 COUNT = 4
@@ -82,6 +84,24 @@ def of_sequences(tokens: np.ndarray, marked: np.ndarray) -> np.ndarray:
         total = np.where(chosen, scramble(bits + scramble(places)), np.uint64(0)).sum(1, keepdims=True)
         found = np.where(chosen, scramble(total), found)
     return _stored(found)
+
+
+def of_documents(tokens: np.ndarray, marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """`of_sequences` for rows that hold several documents. Each gets the digest that it would have alone."""
+    found = np.zeros(tokens.shape)
+    for row in range(len(tokens)):
+        for start, stop in pairwise(sorted({0, *np.flatnonzero(starts[row]), tokens.shape[1]})):
+            document = slice(row, row + 1), slice(start, stop)
+            found[document] = of_sequences(tokens[document], marked[document])
+    return found
+
+
+def document_starts(position_digests: np.ndarray) -> np.ndarray:
+    """Where a row's positions count 0, 1 again. A lone 0 may be padding."""
+    zero, one = of_tokens(np.array([0.0, 1.0]))
+    starts = np.zeros(position_digests.shape, dtype=bool)
+    starts[:, 1:-1] = (position_digests[:, 1:-1] == zero) & (position_digests[:, 2:] == one)
+    return starts
 
 
 def _token_bits(tokens: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ from precaudit.records.ops import Bound, ErrorStats, OpRecord
 from precaudit.records.plain import altered
 from precaudit.records.soundness import soundness
 from precaudit.records.trace import Step
-from precaudit.records.values import WHOLE, Array, Kind, Observation, Value
+from precaudit.records.values import POSITION_IDS, WHOLE, Array, Kind, Observation, Value
 
 FEW = 16
 """A row has two projections at each boundary, and a wave two parts. Each has 53 bits, which together could
@@ -238,19 +238,31 @@ def _is_mask(seen: Observation) -> bool:
 def _positions(seen: Observation, call: list[Observation], training: bool) -> Array | None:
     """What lines up calls with other padding, and a step of decoding with a full pass.
 
-    Only decoding needs a digest for each token, which a guess can confirm. Others get one for the whole row.
+    Only decoding needs a digest for each token, which a guess can confirm. Others get one for the whole row,
+    or for each document that is packed into it.
     """
     tokens = seen.value.positions
     if tokens is None or _is_mask(seen):
         return tokens
     if not training and not seen.name.rpartition(".")[2].startswith(("label", "target")):
         return digests.of_tokens(tokens)
+    starts = _document_starts(call, tokens.shape)
+    if starts.any() and seen.name.rpartition(".")[2] in POSITION_IDS:
+        return digests.of_tokens(np.clip(tokens, 0, 2))  # this tells no more than the starts do
     masks = (other.value.positions for other in call if _is_mask(other))
     mask = next((mask for mask in masks if mask is not None and mask.shape == tokens.shape), None)
     if mask is not None:
-        return digests.of_sequences(tokens, mask == 1)
+        return digests.of_documents(tokens, mask == 1, starts)
     padded = _repeated_at_an_end(tokens)
-    return np.where(padded, digests.of_tokens(tokens), digests.of_sequences(tokens, padded))
+    return np.where(padded, digests.of_tokens(tokens), digests.of_documents(tokens, padded, starts))
+
+
+def _document_starts(call: list[Observation], shape: tuple[int, ...]) -> np.ndarray:
+    for seen in call:
+        ids = seen.value.positions
+        if seen.name.rpartition(".")[2] in POSITION_IDS and ids is not None and seen.value.shape == shape:
+            return digests.document_starts(digests.of_tokens(ids))
+    return np.zeros(shape, dtype=bool)
 
 
 def _repeated_at_an_end(tokens: Array) -> np.ndarray:

@@ -14,6 +14,8 @@ Array = NDArray[np.float64]
 
 WHOLE = 256
 """Values with at most this many elements are kept whole, unless sealed. A sketch is as long."""
+POSITION_IDS = ("position_ids", "positions", "pos_ids", "pos")
+"""The names of the argument whose restarts divide a row into documents."""
 
 
 class Kind(StrEnum):

@@ -22,7 +22,7 @@ from precaudit.capture.observe.models import is_wrapper, join, leaves, walk, wra
 from precaudit.capture.observe.observer import Observer
 from precaudit.records.ops import Site
 from precaudit.records.plain import altered
-from precaudit.records.values import Kind
+from precaudit.records.values import POSITION_IDS, Kind
 
 
 class _Thread(threading.local):
@@ -161,8 +161,9 @@ class Hooks:
         tensors = list(leaves(arguments, name))
         thread.model, thread.call, step.calls = model, step.calls, step.calls + 1
         thread.batch = next((t.shape[0] for _, t in tensors if t.dim() and not t.is_nested), 0)
-        # Decoding happens before any optimizer step, but padding is there in every step.
-        thread.by_position = not self.builder.steps or any("mask" in key for key, _ in tensors)
+        # Decoding happens before any optimizer step, but padding and packing are there in every step.
+        laid_out = any("mask" in key or key.rpartition(".")[2] in POSITION_IDS for key, _ in tensors)
+        thread.by_position = not self.builder.steps or laid_out
         self.builder.rehearsing = _torch.is_rehearsal()
         if not self.builder.full:
             self._model_values(Kind.INPUT, tensors, site, identity=True, bag=True)

@@ -11,7 +11,7 @@ from precaudit.diagnose.compare.clues.sources import differing_sources, left_ove
 from precaudit.diagnose.compare.clues.structure import same_program
 from precaudit.diagnose.compare.decide import Match
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
-from precaudit.diagnose.compare.match import alignment, gaps, padding
+from precaudit.diagnose.compare.match import alignment, contexts, gaps, padding
 from precaudit.diagnose.compare.match.alignment import Part
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Ref, Run
@@ -258,8 +258,7 @@ def _in_pieces(fork: Divergence, argument: alignment.Argument) -> Iterator[Misma
 def _was_generated(part: Part, other: Run) -> bool:
     """Whether the other run put together the very tokens that this call reads, as a sampler does."""
     tokens = padding.tokens(part)
-    joined = ((node.shape, node.digest) for _, node in other.nodes() if node.role is Role.MOVE)
-    return tokens is not None and (tokens.value.shape, tokens.value.digest) in joined
+    return tokens is not None and bool(contexts.joined_as(other, tokens))
 
 
 def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch]:
@@ -318,6 +317,9 @@ def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[P
         if same_cuts or (size_a == size_b and bag_a != bag_b and leading[0][0].fits == leading[1][0].fits):
             detail = f"the argument {first.data[0].name} or one beside it holds other values"
             yield Mismatch(Relation.DIFFERENT, side, first.data[0], _ARGUMENTS, detail)
+        elif any(map(padding.is_packed, chain(*groups))):
+            detail = "the documents that the position ids mark are not those of the other run"
+            yield Mismatch(None, side, first.data[0], _ARGUMENTS, detail)
         elif not same_elements and not _same_storages(fork, groups):
             shapes = [listed(list(dict.fromkeys(v.shape for v in values)), 2) for values in leading]
             detail = f"{first.data[0].name} has shape {shapes[0]} in a and {shapes[1]} in b"

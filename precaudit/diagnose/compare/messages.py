@@ -585,6 +585,13 @@ MISPLACED = Message(
     "{what} has the same norms in both runs, but not the same element in each place",
     "Check the order in which shards are gathered or scattered, and that each permutation is undone.",
 )
+NOT_SEPARATED = Message(
+    "documents_not_separated",
+    "in the packed rows of run {run}, a document depends on those before it",
+    "the first document of each row agrees, and later ones differ from this attention on",
+    "Give attention a block-diagonal mask, or the documents' lengths. transformers derives those from "
+    "position_ids only if it gets no attention_mask and no cache.",
+)
 SHIFTED_POSITIONS = Message(
     "shifted_positions",
     "padding in front of the tokens shifts their positions in run {run}",

@@ -107,9 +107,10 @@ def called_with(model, **arguments):
     model(PROMPT, **arguments)
 
 
-def sampled_and_scored(temperature=0.7, shift=0, last_token=None, backward=False):
+def sampled_and_scored(temperature=0.7, shift=0, last_token=None, backward=False, trains=False, cache=None):
     model = llama().eval()
     options = {"use_cache": True, "return_dict_in_generate": True, "output_scores": True}
+    options |= {"past_key_values": cache()} if cache else {}
     with precaudit.trace(model, quiet=True) as sampler:
         torch.manual_seed(0)
         out = model.generate(PROMPT, do_sample=True, temperature=0.7, top_k=0, max_new_tokens=4, **options)
@@ -122,7 +123,11 @@ def sampled_and_scored(temperature=0.7, shift=0, last_token=None, backward=False
         ids[:, -1] = last_token
     with precaudit.trace(model, quiet=True) as trainer:
         logits = model(ids, use_cache=False).logits[:, 4 + shift : 8 + shift] / temperature
-        precaudit.watch("log-probs", logits.log_softmax(-1).gather(-1, ids[:, 5:, None])[..., 0])
+        scores = logits.log_softmax(-1).gather(-1, ids[:, 5:, None])[..., 0]
+        precaudit.watch("log-probs", scores)
+        if trains:
+            scores.sum().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
     return sampler, trainer
 
 
@@ -135,9 +140,39 @@ def sampled_and_scored(temperature=0.7, shift=0, last_token=None, backward=False
         ({"last_token": 2}, {"undetermined", "different_inputs"}),
     ],
 )
-def test_a_trainer_scores_the_sequences_that_a_sampler_drew(trainer, verdicts):
-    runs = sampled_and_scored(**trainer)
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_trainer_scores_the_sequences_that_a_sampler_drew(trainer, verdicts, trains):
+    runs = sampled_and_scored(**trainer, trains=trains)
     assert compare(*runs).verdict in verdicts and compare(*runs[::-1]).verdict in verdicts
+
+
+def test_a_trainer_with_a_backward_pass_finds_its_sampler_s_faulty_cache():
+    diff = compare(*sampled_and_scored(trains=True, cache=partial(FaultyCache, 7)))
+    assert (diff.cause, diff.origin_run, diff.origin.module) == (
+        "faulty_cache",
+        "a",
+        "model.layers.1.self_attn",
+    )
+    assert "position 6" in diff.summary
+
+
+@pytest.mark.parametrize("drawn", [0, 1])
+@pytest.mark.parametrize("end", [None, -1])
+def test_a_trainer_takes_one_of_two_samples_of_a_padded_prompt(drawn, end):
+    model, samples = llama().eval(), []
+    options = {"attention_mask": LEFT_PADDED, "pad_token_id": 0, "max_new_tokens": 4, "min_new_tokens": 4}
+    with precaudit.trace(model, quiet=True) as sampler:
+        for _ in range(2):
+            samples.append(model.generate(PROMPT * LEFT_PADDED, do_sample=True, use_cache=True, **options))
+    ids = samples[drawn][:, :end]
+    mask = F.pad(LEFT_PADDED, (0, ids.shape[1] - 5), value=1)
+    with precaudit.trace(model, quiet=True) as trainer:
+        model(ids, attention_mask=mask, use_cache=False).logits[:, 4:].sum().backward()
+    diff = compare(sampler, trainer)
+    outputs = [value for value in diff.values if value.kind == "output"]
+    assert len(outputs) >= 4 and all(value.agrees for value in outputs)
+    # With the last token, each run has outputs that the other lacks: the other sample's, and that token's.
+    assert diff.verdict in (EQUIVALENT if end else ("undetermined",)), diff
 
 
 @pytest.mark.parametrize("backward", [False, True])

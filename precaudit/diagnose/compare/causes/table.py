@@ -7,6 +7,7 @@ from precaudit.diagnose.compare.causes import (
     gradients,
     kernels,
     loss_weights,
+    packing,
     parts,
     stretch,
     training,
@@ -22,6 +23,7 @@ _CAUSES: tuple[Callable[[Divergence], Outcome | None], ...] = (
     training.stale_weights,
     # The forward pass over pieces of a sequence or of a batch.
     cache.faulty_cache,
+    packing.not_separated,
     parts.shifted_positions,
     parts.batch_statistics,
     # How gradients and partial results are put together.

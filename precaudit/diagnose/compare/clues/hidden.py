@@ -24,9 +24,9 @@ def _attends(run: Run, differing: list[Observation], equal: list[Observation], s
     given = run.seen(Kind.INPUT, step)
     masks = set(run.refs(seen for name in given if "mask" in name for seen in given[name]))
     stretch = run.ancestors(run.refs(differing), stop=set(run.refs(equal)) - set(run.refs(differing)))
-    return any(_is_attention(run, ref) and not masks.isdisjoint(run.ancestors([ref])) for ref in stretch)
+    return any(is_attention(run, ref) and not masks.isdisjoint(run.ancestors([ref])) for ref in stretch)
 
 
-def _is_attention(run: Run, ref: Ref) -> bool:
+def is_attention(run: Run, ref: Ref) -> bool:
     name = programs.op_name(run.node(ref))
     return "softmax" in name or "attention" in name or name == "exp"

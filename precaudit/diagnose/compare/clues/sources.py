@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.clues.mismatch import Mismatch, gap_of, touches
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, Side
-from precaudit.diagnose.compare.match import gaps
+from precaudit.diagnose.compare.match import gaps, padding
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.records.ops import Phase
 from precaudit.records.values import Kind, Observation
@@ -47,12 +48,16 @@ def differing_sources(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
     tokens = fork.b.refs(seen for part in lined_up for seen in part.data if seen.value.positions is not None)
     arguments |= {key for key, _ in fork.b.ancestors(tokens)}
     relevant[1] = [seen for seen in relevant[1] if seen.node not in arguments]
+    # A packed row's labels leave out each document's first, so equivalent ones hold other numbers.
+    packed = any(map(padding.is_packed, chain(*fork.alignment.parts))) and bool(lined_up)
     for kind in dict.fromkeys(map(_kind, relevant[1])):
         ours, theirs = ([seen for seen in found if _kind(seen) == kind] for found in relevant)
         if ours:
             same_size = len({sum(seen.value.numel for seen in found) for found in (ours, theirs)}) == 1
             if same_size or touches(sides[1].suspects, sides[1], theirs):
-                mismatch = _mismatch(Relation.DIFFERENT if same_size else None, sides[1], theirs[0])
+                mismatch = _mismatch(
+                    Relation.DIFFERENT if same_size and not packed else None, sides[1], theirs[0]
+                )
                 yield replace(mismatch, gap=gap_of(ours[0], theirs[0]))
     yield from _left_in_place(fork, everything, known[0])
 

@@ -38,6 +38,8 @@ class Part:
     cache_readers: list[Ref] = field(default_factory=list)
     kept: np.ndarray | None = None
     """If it was lined up by its tokens: which positions are no padding."""
+    sampled: np.ndarray | None = None
+    """If it trains on what the other run has sampled: that run's digest of each token."""
 
     @property
     def arguments(self) -> list[Observation]:
@@ -57,6 +59,11 @@ class Places:
     length: int
     last: np.ndarray | None = None
     """Which of them are the last token of their row."""
+    packed: np.ndarray | None = None
+    """Which of them come after another document in their row."""
+
+    def among(self, chosen: np.ndarray) -> "Places":
+        return Places(self.rows[chosen], self.columns[chosen], self.length)
 
 
 @dataclass(frozen=True, eq=False)

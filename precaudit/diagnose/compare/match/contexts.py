@@ -1,5 +1,6 @@
-"""Lining up calls of a language model by each token's context: the tokens of its row up to it.
+"""Lining up calls of a language model by each token's context: the tokens of its document up to it.
 
+<<<<<<< HEAD
 A full pass, a pass with other padding and a step of cached decoding must agree wherever contexts are equal.
 
 Each position is compared where a run first computes it. Calls are lined up until the first optimizer step,
@@ -7,6 +8,10 @@ and later if they take a mask, for up to 65,536 tokens in a call. A step with a 
 digest of each row, so it is lined up with other such steps, and not with decoding. Without a cache in either
 run the model may look ahead, so only rows with all the same tokens are lined up. Beam search reorders its
 cache, which is not followed.
+=======
+A full pass, a pass with other padding or packing, and a step of cached decoding must agree wherever contexts
+are equal.
+>>>>>>> cc2c5ad (Line up packed rows, and a trainer's backward pass with its sampler)
 """
 
 from collections import Counter, defaultdict
@@ -20,7 +25,8 @@ from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.match import padding
 from precaudit.diagnose.compare.match.alignment import Alignment, Match, Part, Places
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.records.values import Kind
+from precaudit.records.graph import Role
+from precaudit.records.values import Kind, Observation
 
 _GATHERS = ("index_select", "index", "gather", "take_along_dim")
 
@@ -30,7 +36,9 @@ class Token(NamedTuple):
     row: int
     column: int
     last: bool
-    """No token follows it in this row of the call."""
+    """It ends a document that has its row to itself."""
+    packed: bool
+    """Another document comes before it in its row."""
 
 
 def line_up(a: Run, b: Run, alignment: Alignment) -> None:
@@ -46,6 +54,8 @@ def line_up(a: Run, b: Run, alignment: Alignment) -> None:
             [part for rank in run.traces for part in _followed(run, [p for p in parts if p.rank == rank])]
             for run, parts in ((a, ours), (b, theirs))
         )
+        _recognise_samples(ours, theirs)
+        _recognise_samples(theirs, ours)
         left = {*alignment.left[0], *alignment.left[1]}
         if left.intersection(ours) and left.intersection(theirs):
             _match(alignment, ours, theirs, left)
@@ -84,8 +94,8 @@ def _share(x: dict[Hashable, Token], y: dict[Hashable, Token]) -> float:
 
 
 def _places(tokens: list[Token]) -> Places:
-    rows, columns, last = np.array([token[1:] for token in tokens]).T
-    return Places(rows, columns, padding.ids_of(tokens[0].part).shape[1], last == 1)
+    rows, columns, last, packed = np.array([token[1:] for token in tokens]).T
+    return Places(rows, columns, padding.ids_of(tokens[0].part).shape[1], last == 1, packed == 1)
 
 
 def _contexts(parts: list[Part], masks: padding.Masks, causal: bool) -> Iterator[tuple[Hashable, Token]]:
@@ -103,16 +113,79 @@ def _contexts(parts: list[Part], masks: padding.Masks, causal: bool) -> Iterator
         if not (extends or part.past):
             hashes = [0] * len(ids)
         earlier = np.hstack([earlier, ids]) if part.past else ids
+        starts, kept = padding.document_starts(part), masks.get(part, np.ones(ids.shape, dtype=bool))
         for row in range(len(ids)):
-            found = []
-            for column in range(first, ids.shape[1]):
-                if part not in masks or masks[part][row, column]:
+            columns = first + np.flatnonzero(kept[row, first:])
+            documents = [
+                found for found in np.split(columns, np.flatnonzero(starts[row, columns])) if len(found)
+            ]
+            for number, document in enumerate(documents):
+                if number:
+                    hashes[row] = 0
+                contexts = []
+                for column in document:
                     hashes[row] = hash((hashes[row], ids[row, column]))
-                    found.append((hashes[row], column))
-            for context, column in found:
-                key = context, None if causal else hashes[row]
-                turns[key] += 1  # a prompt may be given twice
-                yield (key, turns[key]), Token(part, row, column, column == found[-1][1])
+                    contexts.append(hashes[row])
+                for context, column in zip(contexts, document, strict=True):
+                    key = context, None if causal else hashes[row]
+                    turns[key] += 1  # a prompt may be given twice
+                    last = len(documents) == 1 and column == document[-1]
+                    yield (key, turns[key]), Token(part, row, column, last, number > 0)
+
+
+def _recognise_samples(trained: list[Part], sampling: list[Part]) -> None:
+    """Gives a call the other run's digest of each token, if it trains on sequences which that run has drawn.
+
+    A training step keeps no digest of a single token. But the sampler has put together a tensor with the very
+    bits of that call's tokens, and its graph shows that its own calls read that tensor as it grew.
+    """
+    generations: list[list[Part]] = []
+    for part in sampling:
+        if part.past and generations:
+            generations[-1].append(part)
+        else:
+            generations.append([part])
+    generations = [calls for calls in generations if len(calls) > 1]
+    for part in trained:
+        tokens = padding.tokens(part)
+        if not generations or tokens is None or not part.run.steps[tokens.site.step].backward:
+            continue
+        sampler = sampling[0].run
+        for sequences in joined_as(sampler, tokens):
+            pieces = _appended(sampler, sequences)
+            for calls in generations:
+                read = np.hstack([padding.ids_of(call) for call in calls])
+                # The sampler never reads the last token that it draws.
+                unread = tokens.value.shape[1] - read.shape[1]
+                fits = len(read) == tokens.value.shape[0] and unread in (0, 1)
+                if fits and all(_reads_one_of(call, pieces) for call in calls):
+                    part.sampled = np.pad(read, ((0, 0), (0, unread)))
+
+
+def joined_as(run: Run, tokens: Observation) -> list[Ref]:
+    """The nodes in which a run has put together exactly these tokens."""
+    wanted = Role.MOVE, tokens.value.shape, tokens.value.digest
+    return [ref for ref, node in run.nodes() if (node.role, node.shape, node.digest) == wanted]
+
+
+def _appended(run: Run, ref: Ref) -> set[Ref]:
+    """A sequence at each length that it had, and all that was appended to it."""
+    found = {_original(run, ref)}
+    while programs.op_name(run.node(ref := _original(run, ref))) == "cat" and run.inputs(ref):
+        found.update(_original(run, piece) for piece in run.inputs(ref))
+        ref = run.inputs(ref)[0]
+    return found
+
+
+def _reads_one_of(part: Part, pieces: set[Ref]) -> bool:
+    tokens = padding.tokens(part)
+    return any(_original(part.run, ref) in pieces for ref in part.run.refs([tokens] if tokens else []))
+
+
+def _original(run: Run, ref: Ref) -> Ref:
+    while programs.is_copy(run.node(ref)) and len(run.inputs(ref)) == 1:
+        (ref,) = run.inputs(ref)
+    return ref
 
 
 def _followed(run: Run, parts: list[Part]) -> list[Part]:

@@ -1,4 +1,4 @@
-"""Telling which positions of a model's call hold tokens, and which only padding."""
+"""Telling which positions of a model's call hold tokens, which only padding, and where documents start."""
 
 from collections import Counter
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from precaudit.diagnose.compare.match.alignment import Match, Part, Places
 from precaudit.numerics import digests
-from precaudit.records.values import Array, Observation
+from precaudit.records.values import POSITION_IDS, Array, Observation
 
 Masks = dict[Part, np.ndarray]
 """For each call, which of its positions hold a token."""
@@ -71,11 +71,31 @@ def by_value(ours: list[Part], theirs: list[Part]) -> Masks:
 
 
 def ids_of(part: Part) -> Array:
-    """A digest for each token of a call that has tokens. In training it is that of the token's whole row."""
+    """A digest for each token of a call that has tokens. In training it is that of its whole document."""
+    if part.sampled is not None:
+        return part.sampled
     seen = tokens(part)
-    assert seen is not None and seen.value.positions is not None
+    assert seen is not None
+    return _digests(seen)
+
+
+def _digests(seen: Observation) -> Array:
+    assert seen.value.positions is not None
     # What an earlier module has computed, such as embeddings, is a result and so is not sealed.
     return seen.value.positions if seen.value.sealed else digests.of_tokens(seen.value.positions)
+
+
+def document_starts(part: Part) -> np.ndarray:
+    """The positions at which a packed row goes on with another document."""
+    shape = ids_of(part).shape
+    for seen in part.arguments:
+        if _argument(seen) in POSITION_IDS and seen.value.positions is not None and seen.value.shape == shape:
+            return digests.document_starts(_digests(seen))
+    return np.zeros(shape, dtype=bool)
+
+
+def is_packed(part: Part) -> bool:
+    return tokens(part) is not None and bool(document_starts(part).any())
 
 
 def unpadded(match: Match) -> tuple[Places, Places] | None:
