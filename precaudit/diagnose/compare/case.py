@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from precaudit.diagnose.compare import inputs, messages, taint
-from precaudit.diagnose.compare.clues import coverage, draws, unmatched
+from precaudit.diagnose.compare.clues import constants, coverage, draws, unmatched
 from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.clues.endings import other_endings
 from precaudit.diagnose.compare.clues.hidden import starts_in_attention
@@ -211,16 +211,34 @@ class Case:
 
     def _unconvincing(self) -> Clue | None:
         """Why shadows that agree may still not show that the gap is rounding."""
-        for step in self.steps if self.fork is None else ():
-            for result in step.results:
-                if result.undefined and not result.gap.identical:
-                    return Clue(messages.UNDEFINED, name=result.name)
+        if self.fork is not None:
+            return None
+        for result in self.results:
+            if result.undefined and not result.gap.identical:
+                return Clue(messages.UNDEFINED, name=result.name)
+        for step in self.steps:
             faint = next((result for result in step.results if result.gap.faint), None)
-            for diff in boundaries.diffs(self.a, self.b, step.alignment) if faint else ():
-                if faint and not diff.backward and not diff.agrees():
+            if faint is None:
+                continue
+            for diff in boundaries.diffs(self.a, self.b, step.alignment, (Kind.BOUNDARY,)):
+                if not diff.agrees():
                     origin = Origin(self.b.label, diff.b[0].site)
-                    return Clue(messages.FAINT, origin, name=faint.name, inside=diff.name, gap=diff.gap())
+                    clue = Clue(messages.FAINT, origin, name=faint.name, inside=diff.name, gap=diff.gap())
+                    return None if self._starts_at_a_rounded_constant(step) else clue
         return None
+
+    def _starts_at_a_rounded_constant(self, step: StepResults) -> bool:
+        """Follows a faint gap to its origin, as the tighter tolerance of an fp32 run would."""
+        steps = list(self.steps)
+        steps[step.step] = replace(step, results=[replace(r, gap=r.gap.tightened()) for r in step.results])
+        if not steps[step.step].disagreeing:
+            return False
+        fork = Divergence(self.start, steps, step.step)
+        clue = None if inputs.mismatches(fork) else constants.rounded_constant(fork)
+        if clue is None or not clue.explains or clue.origin is None:
+            return False
+        self.warnings += (messages.FAINT_FROM_A_CONSTANT(gap=clue.facts["gap"], site=clue.origin.site),)
+        return True
 
     def _other_path(self) -> Clue | None:
         """Torch's own detours under a trace do not matter if both runs take them."""

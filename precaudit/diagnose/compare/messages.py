@@ -736,6 +736,10 @@ NOT_LINED_UP = (
     "The two runs' model calls could not be lined up, so the origin is only the first op in which their "
     "programs differ, which may be a harmless one."
 )
+FAINT_FROM_A_CONSTANT = Text(
+    "The shadows are {gap:.1e} apart, which is within their tolerance but more than healthy runs show. It "
+    "starts at a constant that one run has rounded, at {site}."
+)
 ORIGINS_RANK = Text(
     "The origin is on rank {rank}{alone:? alone}{others:?, and rank{several:?s} {others:4} ran that op too}."
 )

@@ -8,6 +8,7 @@ from precaudit import check_runs, compare
 
 SEEDS = (65, 139, 184, 225, 70584)
 """Pairs of the verdict benchmark that were once wrong or left open. Running the benchmark checks the rest."""
+PORTS = (0, 12, 1240182)
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -21,7 +22,7 @@ def test_programs(name):
 
 
 @pytest.mark.parametrize(
-    ("how", "seed"), [*((judge, seed) for seed in SEEDS), (judge_port, 0), (judge_port, 12)]
+    ("how", "seed"), [*((judge, seed) for seed in SEEDS), *((judge_port, seed) for seed in PORTS)]
 )
 def test_pairs_of_the_benchmark(how, seed):
     ours = how(seed).ours

@@ -323,9 +323,16 @@ class Divergence:
             same = twins.confirmed(side.run, side.suspects, other.run, other.suspects, scale)
             return same | self._healed(index, backward=False) | self._healed(index, backward=True)
         marks, ops = self._marks[other.run], side.run.ops
-        return {
+        same = {
             ref for ref in side.suspects if ref in ops and ops[ref].norm and marks.twins(ops[ref], self.slack)
         }
+        if self.first_diff and self.first_diff.match.at:
+            # Calls that share only some tokens have no twins, but one value may cross two boundaries.
+            close = (diff for diff in self.diffs if diff.match is self.first_diff.match and self._close(diff))
+            same.update(
+                side.run.refs(s for diff in close for s in (diff.a, diff.b)[index] if covers(side.run, s))
+            )
+        return same
 
     def widened(self) -> "Divergence":
         """The same, with everything behind the results as suspects, in case a boundary has misled."""

@@ -166,10 +166,17 @@ class Gap:
     same_ops: bool = False
     """Both values are the same expression, so the more accurate run shows how much either amplifies."""
 
+    margin: float = 1.0
+    """The share of the margin for amplified rounding that is granted."""
+
+    def tightened(self) -> "Gap":
+        """With no more room than healthy shadows are expected to need."""
+        return replace(self, margin=_FAINT)
+
     @property
     def tolerance(self) -> float:
         error = 2 * min(self.errors) if self.same_ops else sum(self.errors)
-        return amplified(error) + FLOOR * self.size + self.floor
+        return self.margin * amplified(error) + FLOOR * self.size + self.floor
 
     @property
     def excess(self) -> float:
