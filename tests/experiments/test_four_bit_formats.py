@@ -104,6 +104,20 @@ def test_a_square_weight_that_was_quantised_transposed():
     assert (diff.verdict, diff.origin.module) == ("different_math", "2")
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_on_a_device(name, device):
+    assert answer(check_models(mlp().to(device), quantised(name, model=mlp().to(device)), rows())) == ROUNDING
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_compiled_one_is_not_called_a_bug(name):
+    """A graph holds the ops on bits themselves, and not the calls that they came from."""
+    torch.compiler.reset()
+    with torch.no_grad():
+        diff = check_models(mlp(), torch.compile(quantised(name), backend="aot_eager"), rows())
+    assert diff.verdict == "undetermined"
+
+
 def test_gradients_pass_through_nf4():
     assert answer(check_models(mlp(), quantised("nf4"), rows(), squares)) == ROUNDING
 

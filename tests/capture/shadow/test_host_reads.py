@@ -134,6 +134,11 @@ def test_printing_a_tensor_reaches_nothing(monkeypatch):
     assert len(reads) >= 5 and not any(read.reaches for read in reads)
 
 
+def test_a_tensors_text_on_a_device(device):
+    x = X.to(device)
+    assert read_of(lambda: x * len(repr(x.bfloat16().mean()))).error > 0
+
+
 def test_only_a_steered_trace_changes_a_tensors_text():
     def text(**options):
         with precaudit.trace(quiet=True, **options):
