@@ -18,12 +18,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "cuda"))
 import standin
 
 ROUNDS = 3
-COUNTS = ("plain kernels", "traced kernels", "copies to the host", "times plain", "host waits")
+COUNTS = ("results", "kernels for each", "without Triton", "copies to the host", "host waits")
 RATIOS = (
     "plain step, ms",
     "traced, times plain",
     "traced, in F",
     "own_only, times plain",
+    "guard, times plain",
     "peak memory, times plain",
 )
 
@@ -32,25 +33,29 @@ class Incomplete(Exception):
     """A trace skipped some work, which would make it look cheap."""
 
 
-def traced(training: Training, **options: bool) -> None:
+def traced(training: Training, **options: bool) -> int:
+    """Returns the number of results."""
     with precaudit.trace(training.model, quiet=True, **options) as run:
         training.step()
     if run.unaudited:
         raise Incomplete(f"{run.unaudited[0].site.op} was not audited: {run.unaudited[0].reason}")
+    return len(run.ops)
 
 
 def counts(training: Training) -> list[str]:
     traced(training)  # makes the optimizer's state, and the tables of sketch weights
     with standin.log() as plain:
         training.step()
-    with standin.log() as log:
+    with standin.log() as in_torch:
         traced(training)
-    own, kernels, copies = len(plain.of("kernel")), len(log.of("kernel")), len(log.of("transfer"))
-    waits = len(log.of("sync")) - len(plain.of("sync"))
-    return [f"{own:,}", f"{kernels:,}", f"{copies:,}", f"{(kernels + copies) / own:.1f}", str(waits)]
+    with standin.scans_as_single_kernels(), standin.log() as log:
+        results = traced(training)
+    added = ((len(each.of("kernel")) - len(plain.of("kernel"))) / results for each in (log, in_torch))
+    copies, waits = (len(log.of(kind)) - len(plain.of(kind)) for kind in ("transfer", "sync"))
+    return [f"{results:,}", *(f"{kernels:.1f}" for kernels in added), str(copies), str(waits)]
 
 
-def measured(step: Callable[[], None]) -> tuple[float, int]:
+def measured(step: Callable[[], object]) -> tuple[float, int]:
     """The best time after a warm-up, and the peak of the device's allocated memory."""
     step()
     gc.collect()
@@ -69,9 +74,11 @@ def ratios(training: Training) -> list[str]:
     plain, plain_peak = measured(training.step)
     tracing, peak = measured(lambda: traced(training))
     own_only = measured(lambda: traced(training, own_only=True))[0]
+    with precaudit.guard(training.model, quiet=True):
+        guarded = measured(training.step)[0]
     double = measured(training.in_double().step)[0]
-    figures = 1000 * plain, tracing / plain, tracing / (plain + double), own_only / plain, peak / plain_peak
-    return [f"{figure:.1f}" for figure in figures]
+    figures = 1000 * plain, tracing / plain, tracing / (plain + double), own_only / plain, guarded / plain
+    return [f"{figure:.2f}" for figure in (*figures, peak / plain_peak)]
 
 
 def table(

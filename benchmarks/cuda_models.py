@@ -17,7 +17,7 @@ class Training:
     bf16: bool = False
 
     def __post_init__(self) -> None:
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
 
     def step(self) -> None:
         self.optimizer.zero_grad()
@@ -76,6 +76,7 @@ COUNTED: dict[str, Callable[[], Training]] = {
     "conv net, 16 to 64 channels, 8 x 32 x 32": lambda: conv_net((16, 32, 64), 8, 32),
     "transformer, 2 x 512, 4 x 128 tokens": lambda: transformer(2, 512, 2048, (4, 128)),
     "the same, bf16 autocast": lambda: transformer(2, 512, 2048, (4, 128), bf16=True),
+    "conv net, 64 to 128 channels, 16 x 64 x 64, bf16": lambda: conv_net((64, 128), 16, 64, True),
 }
 TIMED: dict[str, Callable[[], Training]] = {
     "transformer, 2 x 32, 8 x 12 tokens": lambda: transformer(2, 32, 50, (8, 12)),

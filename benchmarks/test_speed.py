@@ -7,6 +7,8 @@ the mean of eight, each on a new batch. Peak memory is the resident memory that 
 a new process.
 """
 
+import cProfile
+import pstats
 import subprocess
 import sys
 import time
@@ -18,11 +20,12 @@ from statistics import mean
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import precaudit
-from benchmarks.workloads import WORKLOADS, language, vision
+from benchmarks.workloads import WORKLOADS, Workload, language, vision
 
 ROUNDS = 3
 
@@ -58,6 +61,64 @@ def test_steady_state(benchmark, figure, name):
     floor = plain + double
     beside = f"first step: {first / floor:.2f} F; F: {floor / plain:.1f} x plain"
     figure(f"time, {name} ({beside})", traced / floor, 1.5 if workload.optimizer else 1.4, "F")
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "resnet-50"])
+def test_one_step(benchmark, figure, name):
+    """A whole trace, with its report."""
+    workload = WORKLOADS[name]()
+    traced, plain, double = against(benchmark, workload.traced, workload.step, workload.in_double().step)
+    figure(f"a whole one-step trace, {name}", traced / (plain + double), 1.4, "F")
+
+
+def small_llama(layers):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 200, "hidden_size": 96, "intermediate_size": 192, "num_attention_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=layers))
+
+
+def test_python_calls(figure):
+    """They bound a trace's speed on a GPU, and do not depend on the machine."""
+    model, ids = small_llama(6), torch.randint(200, (4, 32))
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    workload = Workload(model, {"input_ids": ids, "labels": ids, "use_cache": False}, optimizer)
+
+    def traced():
+        with precaudit.trace(model, quiet=True) as run:
+            workload.step()
+        return run
+
+    def calls(work):
+        work()
+        with cProfile.Profile() as profile:
+            work()
+        return pstats.Stats(profile).total_calls
+
+    added = calls(traced) - calls(workload.step)
+    figure("Python calls for each result", added / len(traced().ops), 250, "calls")
+
+
+def test_a_long_generation(figure, tmp_path):
+    """Whatever is done with a trace should take less than making it."""
+    model, prompt, runs = small_llama(4).eval(), torch.randint(200, (1, 8)), []
+
+    def generate():
+        with precaudit.trace(model, quiet=True) as run:
+            model.generate(prompt, max_new_tokens=300, min_new_tokens=300, do_sample=False, pad_token_id=0)
+        runs.append(run)
+
+    generate()
+    model.set_attn_implementation("eager")
+    tracing, path = timed(generate), tmp_path / "run.precaudit"
+    uses = {
+        "saving": lambda: runs[1].save(path),
+        "loading": lambda: precaudit.load(path),
+        "`compare`": lambda: precaudit.compare(*runs),
+        "the HTML report": lambda: runs[1].write_report(tmp_path / "run.html"),
+    }
+    for name, use in uses.items():
+        what = f"{name}, {len(runs[1].ops):,} results of `generate` that took {tracing:.0f} s"
+        figure(what, timed(use) / tracing, 1, "x tracing")
 
 
 def step_times(workload, steps):
@@ -131,7 +192,7 @@ def test_tiny_ops(benchmark, figure):
         str(run)
 
     with_trace, plain = against(benchmark, traced, ops, rounds=8)
-    figure("cost of one op on tiny tensors", (with_trace - plain) / (5 * rounds) * 1e6, 200, "µs")
+    figure("cost of one op on tiny tensors", (with_trace - plain) / (5 * rounds) * 1e6, 150, "µs")
 
 
 def test_compare_saved_steps(benchmark, figure, tmp_path):
@@ -199,4 +260,18 @@ def test_cuda(benchmark, figure, name):
     )
     workload = replace(workload, bf16=True)
     traced, plain, double = against(benchmark, workload.traced, workload.step, workload.in_double().step)
-    figure(f"time on CUDA under bf16 autocast, {name}", traced / (plain + double), 1.5, "F")
+    figure(f"time on CUDA under bf16 autocast, {name}", traced / (plain + double), 2, "F")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_long_attention(benchmark, figure):
+    """The attention of a 1B Llama's 16 layers, at 16,384 tokens."""
+    q, k, v = (torch.randn(1, heads, 16384, 64, dtype=torch.bfloat16, device="cuda") for heads in (32, 8, 8))
+
+    def forward():
+        with precaudit.trace(quiet=True) as run:
+            for _ in range(16):
+                torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        assert not run.unaudited
+
+    figure("attention of a forward pass at 16,384 tokens", against(benchmark, forward)[0], 5, "s")

@@ -39,6 +39,12 @@ def test_a_trace_launches_at_most_9_kernels_and_copies_for_each_of_the_users():
 
 
 @standin_only
+def test_large_results_take_at_most_8_kernels_each_and_one_wait_in_all():
+    _, with_triton, _, _, waits = benchmark.counts(cuda_models.conv_net((32, 64), 8, 48, bf16=True))
+    assert float(with_triton) <= 8 and int(waits) == 1
+
+
+@standin_only
 def test_a_traced_step_makes_the_host_wait_once():
     plain, tracing = (len(log.of("sync")) for log in step_logs())
     assert tracing <= plain + 1

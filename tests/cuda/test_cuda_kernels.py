@@ -1,5 +1,7 @@
 """Kernels that only CUDA has."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from cuda_kit import (
@@ -12,6 +14,7 @@ from cuda_kit import (
     train,
 )
 from standin import expect_on_a_gpu
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import precaudit
 
@@ -63,3 +66,33 @@ def test_an_fp8_product_follows_its_results_scale(request):
     with precaudit.trace(quiet=True) as run:
         torch._scaled_mm(a, b.T, one, one, scale_result=four, out_dtype=torch.float8_e4m3fn)
     assert max(op.own.rel for op in run.ops) < 0.1
+
+
+class WrongInOneElement(TorchDispatchMode):
+    """Beneath the tracer, it stands for a fault in one of torch's own kernels."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten.sin.default, torch.ops.aten.sin_.default) and out.dtype is torch.float32:
+            out.view(-1)[777_777] = 2
+        return out
+
+
+@pytest.mark.parametrize("op", [torch.sin, torch.sin_], ids=["out_of_place", "in_place"])
+def test_one_wrong_element_in_torchs_own_kernel_is_doubted_at_once_and_found_in_the_next_step(op):
+    def run(mode, steps):
+        torch.manual_seed(0)
+        weight = torch.randn(1024, 1024).cuda().requires_grad_()
+        optimizer = torch.optim.SGD([weight], 0.1)
+        with mode, precaudit.trace(quiet=True) as traced:
+            for _ in range(steps):
+                weight.square().mean().backward()
+                precaudit.watch("y", op(weight.detach() / 3))
+                optimizer.step()
+        return traced
+
+    assert precaudit.compare(run(nullcontext(), 1), run(WrongInOneElement(), 1)).verdict == "undetermined"
+    found = [(f.kind, f.site.op.rstrip("_"), f.site.step) for f in run(WrongInOneElement(), 2).findings]
+    assert found == [("inaccurate_op", "aten.sin", 1)]
+    settled = precaudit.check_runs(lambda: run(nullcontext(), 1), lambda: run(WrongInOneElement(), 1))
+    assert settled.cause == "wrong_kernel"

@@ -3,6 +3,7 @@
 import math
 import sys
 import weakref
+from contextlib import nullcontext
 from dataclasses import asdict, astuple
 
 import numpy as np
@@ -78,6 +79,7 @@ def figures(device, dtype, **options):
         ("on the host", torch.float32, {}),
         ("on the host", torch.float32, {"exhaustive": True}),
         ("on the device", torch.float32, {}),
+        ("in single kernels", torch.bfloat16, {}),
         ("on the device", torch.bfloat16, {"own_only": True}),
     ],
 )
@@ -90,7 +92,8 @@ def test_the_records_are_those_of_the_cpu(where, dtype, options, monkeypatch):
         for module in (whole, elements):
             monkeypatch.setattr(module, "_GPU_CHUNK", 10_000)
         monkeypatch.setattr(plan, "_plans", {})
-    found, expected = figures("cuda", dtype, **options), figures("cpu", dtype, **options)
+    with standin.scans_as_single_kernels() if where == "in single kernels" else nullcontext():
+        found, expected = figures("cuda", dtype, **options), figures("cpu", dtype, **options)
     pairs = {key: (found.get(key), expected.get(key)) for key in found | expected}
     differing = {key: pair for key, pair in pairs.items() if not agree(*pair)}
     assert len(pairs) > 5000 and not differing, list(differing.items())[:12]

@@ -137,9 +137,7 @@ class Audit:
 
     def _prepare_to_be_overwritten(self) -> None:
         plan, call = self.plan, self.call
-        self.own = OwnError(
-            plan.before.setup(call, {}), call, self.provenance.builder.ledger, self.look_inside
-        )
+        self.own = self._new_own(plan.before, {})
         if plan.target is not None:
             state = self.states[plan.target]
             # A copy into a buffer that is filled piece by piece may land on whatever was in memory.
@@ -182,8 +180,7 @@ class Audit:
         # The op on the real inputs in fp64, for a sample. Mostly this only copies, and runs at the flush.
         own = None
         if outcome.recorded and not (self.patching or self.reshaped):
-            ledger = provenance.builder.ledger
-            own = self.own or OwnError(outcome.setup(self.call, results), self.call, ledger, self.look_inside)
+            own = self.own or self._new_own(outcome, results)
             own.evaluate(results, outcome.recorded, self._updates)
 
         # The op on the shadows.
@@ -201,7 +198,7 @@ class Audit:
             keys.append(key)
             if own and name in own.covered:
                 shadow = None if provenance.own_only else memory.resident(real, state)
-                state.whole = own.add(self.site, key, name, shadow, self.given)
+                state.whole = own.add(key, name, shadow, self.given)
                 if state.whole is None and provenance.builder.windowed:
                     notes.largest(provenance.builder, key, real)
             elif own and output.is_recorded and not own.trial.optional:
@@ -238,6 +235,10 @@ class Audit:
     def _stays_exact(self, outcome: Outcome) -> bool:
         """Whether the results equal their shadows without any need to compute them."""
         return outcome.keeps_exact and self.exact and not (self._returned and self._returned.shadows)
+
+    def _new_own(self, outcome: Outcome, results: Results) -> OwnError:
+        setup = outcome.setup(self.call, results)
+        return OwnError(setup, self.call, self.site, self.provenance.builder.ledger, self.look_inside)
 
     def _new_replay(self) -> Replay:
         restore = None

@@ -30,6 +30,8 @@ Notes = list[tuple[int, str, Any]]
 class Ledger:
     def __init__(self, twins: Twins, staging: Staging, unaudited: Callable[[Site, str], None]) -> None:
         self.staging, self.scanner, self._unaudited = staging, Scanner(twins, staging), unaudited
+        self.unexplained: set[Any] = set()
+        """The places at which an error has jumped on a GPU, when it was too late to look closer."""
         self.clear()
 
     def clear(self) -> None:
@@ -81,7 +83,7 @@ class Ledger:
         if closer:
             in_full = {op.node: op for op in self._tally(closer)}
             ops = [_more_telling(op, in_full.get(op.node)) for op in ops]
-        return ops, _notes(samples)
+        return ops, self._notes(samples)
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
         try:
@@ -91,17 +93,17 @@ class Ledger:
                 self._unaudited(sample.site, f"its statistics failed: {describe(error)}")
             return []
 
-
-def _notes(samples: list[Sample]) -> Notes:
-    notes: Notes = []
-    for sample in samples:
-        if sample.whole is not None and sample.given is not None:
-            notes.append((sample.node, "largest", sample.whole.largest))
-            if sample.remeasured:
-                notes.append((sample.node, "remeasured", True))
-            elif has_jumped(sample):  # on a GPU. By now, the inputs for a closer look are gone
-                notes.append((sample.node, "unexplained", True))
-    return notes
+    def _notes(self, samples: list[Sample]) -> Notes:
+        notes: Notes = []
+        for sample in samples:
+            if sample.whole is not None and sample.given is not None:
+                notes.append((sample.node, "largest", sample.whole.largest))
+                if sample.remeasured:
+                    notes.append((sample.node, "remeasured", True))
+                elif has_jumped(sample):
+                    notes.append((sample.node, "unexplained", True))
+                    self.unexplained.add(sample.site.place)
+        return notes
 
 
 def _more_telling(sampled: OpRecord, whole: OpRecord | None) -> OpRecord:

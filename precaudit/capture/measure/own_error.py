@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -27,16 +28,21 @@ from precaudit.rules.sampling import SMALL, Grid, along
 LookInside = Callable[[Call, Rule, Results, Results], dict[str, tuple[Inside, Format]]]
 """Takes a call, its real results and their fp64 values, and says what the kernel does for each."""
 
+_ARRIVED = attrgetter("arrived")
+
 
 class OwnError:
     """Made before an op that writes in place, and after any other. Its methods are called in their order."""
 
-    def __init__(self, setup: Setup, call: Call, ledger: Ledger, look_inside: LookInside | None) -> None:
+    def __init__(
+        self, setup: Setup, call: Call, site: Site, ledger: Ledger, look_inside: LookInside | None
+    ) -> None:
         """Without `look_inside` there is no shadow."""
         self.setup, self.call, self.ledger, self.look_inside = setup, call, ledger, look_inside
-        self.trial = Trial(setup, call, ledger.staging)
-        self.looks = setup.on_cpu or setup.is_foreign
-        """It sees each scan while the inputs are there. For another library's op, it waits for a GPU."""
+        self.site, self.trial = site, Trial(setup, call, ledger.staging)
+        self.looks = setup.on_cpu or setup.is_foreign or site.place in ledger.unexplained
+        """It sees each scan while the inputs are there. On a GPU that takes a wait, which torch's own ops get
+        only at a place where a flush has shown a jump."""
         self.original = _kept(call, setup) if setup.written and look_inside and self.looks else call
         self.samples: list[Sample] = []
         """Those that did not wait for the flush."""
@@ -52,7 +58,7 @@ class OwnError:
         self.covered = trial.targets if trial.found is None else trial.found
         """The names of the results that it measures."""
 
-    def add(self, site: Site, key: int, name: str, shadow: Tensor | None, given: list[Whole]) -> Whole | None:
+    def add(self, key: int, name: str, shadow: Tensor | None, given: list[Whole]) -> Whole | None:
         """Give a result its node and its shadow. `given` are the errors of the op's inputs.
 
         If it was only sampled and differs from its shadow, this returns the error of all its elements.
@@ -60,14 +66,13 @@ class OwnError:
         real, target = self.results[name], self.trial.targets[name]
         scanned = self.ledger.scanner.scan(real, shadow) if target.is_sampled else None
         if scanned is None or shadow is None or shadow is real:
-            self.trial.add(name, Entry(site, key, shadow, scanned, None))
+            self.trial.add(name, Entry(self.site, key, shadow, scanned, None))
             return None
-        self.trial.add(name, Entry(site, key, shadow, scanned, given))
+        self.trial.add(name, Entry(self.site, key, shadow, scanned, given))
         if self.looks:
             self._shadows[name] = shadow
-            for error in (scanned, *given):
-                if not error.arrived:
-                    self.ledger.staging.wait()
+            if not (self.setup.on_cpu and all(map(_ARRIVED, given))):
+                self.ledger.staging.wait()
             self._grown = self._grown or whole.exceeds(scanned, given, target.description.floor)
         return scanned
 
