@@ -171,17 +171,17 @@ def test_a_failed_script_keeps_its_status_and_its_trace(ending, status, said, ca
 
 @pytest.mark.usefixtures("interruptible")
 def test_a_signal_waits_until_the_records_are_whole(monkeypatch):
-    from precaudit.capture.record import builder
+    from precaudit.capture.measure.ledger import Ledger
 
-    whole, tally, calls = run(script("step()")), builder.tally, []
+    whole, flush, calls = run(script("step()")), Ledger.flush, []
 
-    def interrupted(samples, twins):
-        calls.append(samples)
+    def interrupted(ledger):
+        calls.append(ledger)
         if len(calls) == 1:
             os.kill(os.getpid(), signal.SIGINT)
-        return tally(samples, twins)
+        return flush(ledger)
 
-    monkeypatch.setattr(builder, "tally", interrupted)
+    monkeypatch.setattr(Ledger, "flush", interrupted)
     trace = run(script("for _ in range(50): step()"), status=130)
     assert trace.steps[0].ops == whole.steps[0].ops
 
