@@ -109,4 +109,4 @@ def inner_length(length: int) -> int:
 
 
 def _mix(words: Tensor) -> Tensor:
-    return words ^ ((words >> 31) & ((1 << 33) - 1))
+    return (words >> 31).bitwise_and_((1 << 33) - 1).bitwise_xor_(words)
