@@ -219,7 +219,7 @@ class Session:
             devices.order()
             state = self.provenance.read(local, site)
             if not state.on_cpu:
-                self.provenance.doubts.settle()
+                self.provenance.late_checks.settle()
             return memory.shadow(local, state).clone().detach()
 
     def _noting_replays(self, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,6 +34,12 @@ def sorted_rows(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(_torch.as_array(rows))) if rows.is_cpu else rows.sort().values
 
 
+def largest_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest element of each row, and its first position. NumPy finds it several times faster."""
+    position = torch.from_numpy(_torch.as_array(rows).argmax(1)) if rows.is_cpu else rows.argmax(1)
+    return rows.gather(1, position[:, None])[:, 0], position
+
+
 def error_columns(
     error: Tensor, reference: Tensor, fmt: Format, bins: Sequence[float], lengths: Tensor | None = None
 ) -> Tensor:
@@ -47,7 +53,7 @@ def error_columns(
         lengths = torch.full((count, 1), n, device=error.device)
     size = error.abs()
     ulps = size / ulp(reference, fmt)
-    largest, position = ulps.max(1)
+    largest, position = largest_of(ulps)
     ranks, histogram = ulp_ranks(ulps.float(), bins, lengths)
     figures = ratio(norms(size), norms(reference)), size.amax(1), *ranks.T, largest, position
     return torch.cat([torch.stack(figures, 1), histogram], 1)

@@ -102,7 +102,7 @@ class Audit:
         inputs: dict[int, None] = {}
         if plan.patches:
             state = provenance.touch(self.call["self"])
-            self.patching = state.patchy
+            self.patching = state.partly_written
             if state.blank:
                 reads = [is_read and name != "self" for is_read, name in zip(reads, plan.names, strict=True)]
         self.states: list[StorageState] = []
@@ -141,7 +141,7 @@ class Audit:
         if plan.target is not None:
             state = self.states[plan.target]
             # A copy into a buffer that is filled piece by piece may land on whatever was in memory.
-            self._updates = not state.blank and not (state.patchy and self.rule.moves)
+            self._updates = not state.blank and not (state.partly_written and self.rule.moves)
         if self.provenance.own_only or self._stays_exact(plan.before):
             return
         self.replay = self._new_replay()
@@ -286,10 +286,10 @@ class Audit:
         state.opaque = (
             name[0] == "_" and output.is_inexact and not provenance.own_only and name not in shadows
         )
-        state.patchy = self.patching or (state.patchy and not memory.covers(real, state))
+        state.partly_written = self.patching or (state.partly_written and not memory.covers(real, state))
         if replay is not None:
             for flag in replay.flags:
-                provenance.doubts.flag(flag, self.site, key)
+                provenance.late_checks.flag(flag, self.site, key)
         if forced:
             builder.note(key, "forced", True)
         if behind and behind.shadows:
@@ -326,7 +326,7 @@ class Audit:
             if _torch.has_memory(real):
                 state = provenance.memory.state(real)
                 memory.follow(real, state)
-                state.patchy = state.patchy and not memory.covers(real, state)
+                state.partly_written = state.partly_written and not memory.covers(real, state)
                 role, arguments = Role.ADOPTED if reason else Role.DRAW, scalar_arguments(call)
                 key = provenance.wrote(real, state, self.site, role, self.inputs, arguments, name, self.taint)
                 if role is Role.DRAW:

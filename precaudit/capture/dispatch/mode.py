@@ -48,7 +48,7 @@ class Tracer(_torch.QuickMode):
         super().__init__()
         self.observer, self.host_reads, self.exhaustive = observer, host_reads, exhaustive
         self.provenance, self.builder, self.locator = observer.provenance, observer.builder, observer.locator
-        self.devices, self.doubts = self.provenance.memory.devices, self.provenance.doubts
+        self.devices, self.late_checks = self.provenance.memory.devices, self.provenance.late_checks
         self._emulating: dict[str, bool] = {}
         """Each emulation under which an op ran on the CPU, and whether it changed any."""
         self.collective: Callable[[Call, Site, Callable[[], Any]], Any] = lambda call, site, run: run()
@@ -193,7 +193,7 @@ class Tracer(_torch.QuickMode):
                 audits.append((audit, _failure(audit.prepare, drawing)))
             # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
             if self.devices.used and audits and rule.written(call) and site.phase is not Phase.OPTIMIZER:
-                self._attempt(site, self.doubts.look)
+                self._attempt(site, self.late_checks.look)
             if drawing and audit.reads_floats and audits[0][1] is None:
                 with suppress(RuntimeError):  # the real op then says what is wrong with its weights
                     return audit.draw_from_shadows()
@@ -228,7 +228,7 @@ class Tracer(_torch.QuickMode):
                 if (drawing or failure) and (lost := _failure(audit.resync, own, failure)):
                     builder.unaudited(site, lost)
             if self.devices.used:
-                self._attempt(site, self.doubts.look)
+                self._attempt(site, self.late_checks.look)
                 nbytes = sum(tensor.nbytes for tensor in (*tensors, *made) if tensor.layout is torch.strided)
                 self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
             self._attempt(site, builder.flush_if_due)
@@ -352,7 +352,7 @@ class Tracer(_torch.QuickMode):
             blank = tensor.numel() > 0 and not (tensor.dim() == 1 and _torch.fills_by_hand(tensor))
             with self.builder.lock:
                 state = self.provenance.memory.state(tensor)
-                state.blank = state.patchy = blank
+                state.blank = state.partly_written = blank
         elif tensor.numel() == 1 and not tensor.is_complex():
             # On a GPU this waits only for the copy that has just made the host wait.
             with self.observer.observing("torch.tensor") as site:

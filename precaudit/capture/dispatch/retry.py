@@ -19,7 +19,7 @@ def can_repeat(call: Call, rule: Rule, provenance: Provenance) -> bool:
         return False
     # BatchNorm allocates a large result. Its running statistics are changed as a whole, so a look shows it.
     statistics = tensors_in([call.args.get(name) for name in rule.undeclared(call)])
-    return all(provenance.doubts.is_unchanged(provenance.touch(tensor)) for tensor in statistics)
+    return all(provenance.late_checks.is_unchanged(provenance.touch(tensor)) for tensor in statistics)
 
 
 def rewinder(call: Call) -> Callable[[], Any] | None:

@@ -144,7 +144,9 @@ class Peers:
                 self.results.lose(target, state, site, failure)
             else:
                 self.results.accept(target, state, site, node, received)
-            state.patchy = False  # a buffer of several tensors is filled whole, though its parts come singly
+            state.partly_written = (
+                False  # a buffer of several tensors is filled whole, though its parts come singly
+            )
         self.results.look()
 
 

@@ -99,12 +99,12 @@ class Results:
                 if state.ref() is not None:
                     _succeeds(memory.remember, state)
                     if not state.on_cpu:
-                        self.provenance.doubts.written(state)
+                        self.provenance.late_checks.written(state)
 
     def look(self) -> None:
         """Check what was just used on a device for foreign writes. A collective may be about to hide them."""
         if self.provenance.memory.devices.used:
-            _succeeds(self.provenance.doubts.look)
+            _succeeds(self.provenance.late_checks.look)
 
     def _measure(self, real: Tensor, site: Site, node: int, shadow: Tensor | None, total: Sum | None) -> None:
         if total is None:

@@ -12,7 +12,7 @@ from precaudit.capture.measure.samples import READ_AS, Sample
 from precaudit.numerics import weights
 from precaudit.numerics.formats import Format, accumulator_for
 from precaudit.numerics.rounding import difference, round_to
-from precaudit.numerics.stats import error_columns, norms, ratio, sorted_rows
+from precaudit.numerics.stats import error_columns, largest_of, norms, ratio, sorted_rows
 from precaudit.records.ops import ULP_BINS
 
 MARK = 6
@@ -110,7 +110,7 @@ class _Batch:
         units = size.new_tensor([fmt.unit_roundoff, *(f.unit_roundoff for f in READ_AS)])
         final = torch.addcmul(floor, size, units[reading.long(), None])
         allowed = final.addcmul(magnitude, at_worst)
-        worst, position = (error / allowed).max(1)
+        worst, position = largest_of(error / allowed)
         probable = ratio(norms(error), norms(final.mul_(2).addcmul_(magnitude, spread)))
         return torch.stack([worst, probable, position, allowed.gather(1, position[:, None])[:, 0]], 1)
 

@@ -64,7 +64,7 @@ class Results:
                 self._given[_torch.storage_id(part)] = state.node
                 self._taint |= state.taint
         if self.tracer.devices.used:  # now, or what the kernel writes would seem to have been there before it
-            self.provenance.doubts.look()
+            self.provenance.late_checks.look()
 
     def mirror(self, copy: Tensor, source: Tensor) -> None:
         states = self.provenance.memory
@@ -155,7 +155,7 @@ class Results:
 
     def _is_unfilled(self, twin: Tensor) -> bool:
         state = self.provenance.memory.state(twin)
-        return state.blank or state.patchy
+        return state.blank or state.partly_written
 
     def _pass_unfilled(self, pair: Pair) -> None:
         """Some of its elements are whatever was in memory, in the kernel and in the reference alike."""
@@ -168,7 +168,7 @@ class Results:
                 self.provenance.wrote(
                     pair.real, state, self.site, Role.ADOPTED, inputs, taint=twin_state.taint
                 )
-            state.blank, state.patchy = twin_state.blank, True
+            state.blank, state.partly_written = twin_state.blank, True
 
     def _settle(
         self,

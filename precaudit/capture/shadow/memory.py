@@ -21,7 +21,7 @@ _SPOT = 64
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 """The address space as one array. A slice of it is the quickest way to read a storage's bytes."""
 _HOST = torch.device("cpu")
-_TEETH = 32
+_PROBED_WORDS = 32
 """On a device, so many words of a larger storage are compared."""
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _LARGE = 1 << 20
@@ -67,7 +67,7 @@ class StorageState:
         "on_cpu",
         "opaque",
         "parameter",
-        "patchy",
+        "partly_written",
         "pending",
         "probe",
         "ref",
@@ -90,7 +90,7 @@ class StorageState:
         """If it holds quantised values, what they would be without rounding."""
         self.blank = False
         """Allocated, and not yet written by any op."""
-        self.patchy = False
+        self.partly_written = False
         """Allocated, and since then written only in parts, so some elements may still have no values."""
         self.opaque = False
         """A kernel's private result, for which the rule computes no shadow."""
@@ -261,7 +261,11 @@ def share_storage(state: StorageState, source: StorageState, device: torch.devic
 def mirror(copy: Tensor, state: StorageState, source: Tensor, source_state: StorageState) -> None:
     """Let a flat copy of a stretch of a storage stand for it: with the same shadow, writer and taint."""
     state.node, state.taint, state.parameter = source_state.node, source_state.taint, source_state.parameter
-    state.blank, state.patchy, state.levels = source_state.blank, source_state.patchy, source_state.levels
+    state.blank, state.partly_written, state.levels = (
+        source_state.blank,
+        source_state.partly_written,
+        source_state.levels,
+    )
     entire = covers(source, source_state) and source.dtype is source_state.dtype
     if entire and (source_state.buffer is not None or (source_state.parameter and torch.is_grad_enabled())):
         _data(source, source_state)  # a weight is widened once, and not at every call
@@ -319,15 +323,15 @@ def comb(state: StorageState) -> Tensor | None:
     storage, n = state.ref(), state.nbytes
     if storage is None or not n or storage.nbytes() != n:
         return None
-    word, count, step = _teeth(n)
+    word, count, step = _probed_words(n)
     return torch.empty(0, dtype=word, device=storage.device).set_(storage, 0, (count,), (step,))
 
 
 @lru_cache(maxsize=4096)
-def _teeth(nbytes: int) -> tuple[torch.dtype, int, int]:
+def _probed_words(nbytes: int) -> tuple[torch.dtype, int, int]:
     """The dtype, the number and the distance of a comb's words."""
     if nbytes > _PROBED_WHOLE:
-        return torch.int64, _TEETH, (nbytes // 8 - 1) // (_TEETH - 1)
+        return torch.int64, _PROBED_WORDS, (nbytes // 8 - 1) // (_PROBED_WORDS - 1)
     word = next(word for word in _WORDS if nbytes % word.itemsize == 0)
     return word, nbytes // word.itemsize, 1
 

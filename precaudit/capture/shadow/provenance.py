@@ -8,7 +8,7 @@ from torch import Tensor
 from precaudit.capture.record.builder import TraceBuilder
 from precaudit.capture.scan.summaries import Summaries
 from precaudit.capture.shadow import memory
-from precaudit.capture.shadow.doubts import OVERWRITTEN, Doubts
+from precaudit.capture.shadow.late_checks import OVERWRITTEN, LateChecks
 from precaudit.capture.shadow.memory import ShadowMemory, StorageState
 from precaudit.capture.shadow.packed import PackedTensors
 from precaudit.capture.shadow.room import Room
@@ -31,7 +31,7 @@ class Provenance:
         self.builder, self.own_only, self.steered = builder, own_only, steered
         self.memory, self.summaries = ShadowMemory(), Summaries(builder.twins, builder.staging)
         self.room = Room(self.memory)
-        self.doubts = Doubts(builder, self.memory)
+        self.late_checks = LateChecks(builder, self.memory)
         self._replayed: Site | None = None
         """Where a CUDA graph last ran. It may have written any tensor on a device, seen so far or not."""
         self.settle: Callable[[Tensor, StorageState], None] = lambda tensor, state: None
@@ -67,7 +67,7 @@ class Provenance:
         elif (
             state.blank
             or memory.was_overwritten(state)
-            or (not state.on_cpu and self.doubts.was_overwritten(state, site))
+            or (not state.on_cpu and self.late_checks.was_overwritten(state, site))
         ):
             memory.restart(state)
             self._resync(tensor, state, site, OVERWRITTEN)
@@ -115,7 +115,7 @@ class Provenance:
         if not self.own_only:
             memory.remember(state)
             if not state.on_cpu:
-                self.doubts.written(state)
+                self.late_checks.written(state)
         return key
 
     def give_up(self, site: Site, reason: str, *, replayed: bool = False) -> None:

@@ -56,7 +56,7 @@ def _changed(provenance: Provenance, state: StorageState) -> None:
     """Or the write would be taken for a foreign kernel's."""
     memory.remember(state)
     if not state.on_cpu:
-        provenance.doubts.written(state)
+        provenance.late_checks.written(state)
 
 
 def is_choice(call: Call) -> bool:

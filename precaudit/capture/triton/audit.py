@@ -87,7 +87,7 @@ class LaunchAudit:
             written = [flat for flat, changed in zip(self.flats, self.changed, strict=True) if changed.any()]
             self.site = self.tracer.as_update(written, self.site)
         if self.tracer.devices.used:  # now, or what the kernel writes would seem to have been there before it
-            self.provenance.doubts.look()
+            self.provenance.late_checks.look()
 
     def _run_on_real_values(self) -> None:
         if self.tracer.devices.lack_fp64(self.flats):
@@ -164,7 +164,7 @@ class LaunchAudit:
         if self.failure is not None:
             self._adopt(self.failure)
         if self.tracer.devices.used:
-            self.provenance.doubts.look()
+            self.provenance.late_checks.look()
         self.builder.flush_if_due()
 
     def _results(self) -> list[Result]:
@@ -185,7 +185,7 @@ class LaunchAudit:
                 found = [(name, storage.flat)]
             for argument, tensor in found:
                 written, exact = view_like(tensor, self.changed[i]), view_like(tensor, self.exact[i])
-                has_gaps = self.states[i].patchy and not written.all()
+                has_gaps = self.states[i].partly_written and not written.all()
                 results.append(Result(argument, i, tensor, exact, written, has_gaps))
         return results
 
@@ -206,7 +206,7 @@ class LaunchAudit:
         for i in dict.fromkeys(result.storage for result in results):
             if not provenance.own_only:
                 self._give_shadow(i)
-            self.states[i].patchy &= not self.changed[i].all()
+            self.states[i].partly_written &= not self.changed[i].all()
         reads_floats = any(flat.is_floating_point() for flat in self.flats)
         for result in results:
             real, state = result.real, self.states[result.storage]

@@ -51,7 +51,7 @@ class _Flag(NamedTuple):
     node: int
 
 
-class Doubts:
+class LateChecks:
     def __init__(self, builder: TraceBuilder, shadows: ShadowMemory) -> None:
         self.builder, self.memory = builder, shadows
         builder.before_flush, builder.review = self.settle, self.review
