@@ -25,6 +25,7 @@ import pytest
 import torch
 
 import precaudit
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.findings.wording import HARMS
 
 ROOT = Path(__file__).parents[1]
@@ -247,5 +248,7 @@ def test_the_architecture_page_names_only_files_that_exist():
 
 def test_the_reference_names_all_that_is_public():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    names = [*precaudit.__all__, *precaudit.Verdict, *precaudit.Basis, *HARMS]
+    rows = [row for row in vars(messages).values() if isinstance(row, messages.Message)]
+    causes = [row.kind for row in rows if isinstance(row.kind, str)]
+    names = [*precaudit.__all__, *precaudit.Verdict, *precaudit.Basis, *HARMS, *causes]
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
