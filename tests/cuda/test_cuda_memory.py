@@ -171,3 +171,19 @@ def test_with_the_host_full_too_the_shadows_are_given_up(limit, monkeypatch):
     run = within(limit, language_model)
     assert any("both ran out of memory" in reason for reason in reasons(run))
     assert precaudit.compare(run, within("none", language_model, torch.bfloat16)).verdict == "undetermined"
+
+
+def test_a_weight_keeps_its_shadow_if_room_is_made_just_before_its_update():
+    class MakingRoom(TorchDispatchMode):
+        """As another thread may, or the op's own next operand."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket is torch.ops.aten.add_ and args[0].dtype is torch.float32:
+                session.active().provenance.room.spill()
+            return func(*args, **(kwargs or {}))
+
+    weight = torch.randn(64, device="cuda")
+    before = weight.double()
+    with MakingRoom(), precaudit.trace(quiet=True) as run:
+        weight.exp()  # which leaves a shadow that equals the real values
+        assert run.shadow(weight.add_(0.1)).equal(before + 0.1)

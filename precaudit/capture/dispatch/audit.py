@@ -35,6 +35,8 @@ class Audit:
     inputs: tuple[int, ...] = ()
     """The nodes that it reads."""
     taint = 0
+    failure: str | None = None
+    """Why it could not be prepared."""
     exact = True
     """No input differs from its shadow."""
     answer: Any = None
@@ -335,9 +337,10 @@ class Audit:
                 if role is Role.DRAW and not self.inputs and real.is_floating_point() and not is_mask:
                     provenance.drew(real, state, self.site)
 
-    def drop(self) -> None:
+    def drop(self, reason: str) -> None:
         """Free the copies that were prepared. All that is left to do is to `resync`."""
         self.own = self.replay = self.following = self.asked = None
+        self.failure = reason
 
 
 def replay_together(call: Call, audits: Sequence[Audit]) -> None:
@@ -345,19 +348,15 @@ def replay_together(call: Call, audits: Sequence[Audit]) -> None:
 
     That is one kernel for all of them. Where it cannot be done, each audit runs its own.
     """
+    rule, room = audits[0].rule, audits[0].provenance.room
+    if not call.op.written or call.op.outs or rule.moves or "scalars" in call.op.tensors:
+        return
     states: dict[int, StorageState] = {}
     for audit in audits:
-        if (
-            audit.replay is None
-            or audit.following
-            or audit.replay.returned
-            or audit.replay.operands.may_be_stepwise
-        ):
+        replay = audit.replay
+        if audit.failure or audit.following or replay is None or replay.returned:
             return
         states.update(zip(map(id, audit.call.tensors()), audit.states, strict=True))
-    rule, room = audits[0].rule, audits[0].provenance.room
-    if call.op.outs or rule.moves or "scalars" in call.op.tensors:
-        return
     given = list(map(states.__getitem__, map(id, call.tensors())))
     try:
         wide = Replay(call, rule, Operands(call, rule), given, room, None).widened()

@@ -1,6 +1,6 @@
 """The one dispatch mode. It runs every op as it would have run, and audits it on the side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -178,8 +178,8 @@ class Tracer(_torch.QuickMode):
         return site
 
     def _audit(self, info: OpInfo, call: Call, rule: Rule, site: Site, args: Any, kwargs: Any) -> Any:
+        """The usual way of an op: prepare, run it, and finish."""
         builder, tensors, drawing = self.builder, call.tensors(), info.way is Way.DRAW
-        audits: list[tuple[Audit, str | None]] = []
         if self._lacks_fp64(tensors, kwargs.get("device")):
             return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs), NO_FP64)
         if info.op.base == "copy_":
@@ -187,14 +187,16 @@ class Tracer(_torch.QuickMode):
                 return self._run(info, args, kwargs)
             if all(t.dtype is torch.uint8 for t in tensors) and self._copied_storage(call, site):
                 return args[0]
+        audits = []
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
             for part in rule.split(call) if rule.split else (call,):
                 audit = Audit(part, rule, site, self.host_reads, self.exhaustive, self._look_inside)
-                audits.append((audit, _failure(audit.prepare, drawing)))
+                audit.failure = _failure(audit.prepare, drawing)
+                audits.append(audit)
             # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
             if self.devices.used and audits and rule.written(call) and site.phase is not Phase.OPTIMIZER:
                 self._attempt(site, self.late_checks.look)
-            if drawing and audit.reads_floats and audits[0][1] is None:
+            if drawing and audit.reads_floats and audit.failure is None:
                 with suppress(RuntimeError):  # the real op then says what is wrong with its weights
                     return audit.draw_from_shadows()
 
@@ -206,35 +208,30 @@ class Tracer(_torch.QuickMode):
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
             if self.devices.used:
                 self.devices.order()  # another thread may have had a turn
-            if (
-                rule.split
-                and len(audits) > 1
-                and call.op.written
-                and not any(failure for _, failure in audits)
-            ):
-                failure = _failure(replay_together, call, [audit for audit, _ in audits])
-                audits = [(audit, failure) for audit, _ in audits]
-            for i, (audit, failure) in enumerate(audits):
-                own = returned[i : i + 1] if rule.split and returned is not None else returned
-                if drawing:
-                    continuous = not audit.exact and info.op.base not in ("bernoulli", "bernoulli_")
-                    failure = failure or (
-                        DRAWN_FROM if continuous and any(map(is_inexact, tensors_in(own))) else None
-                    )
-                else:
-                    failure = failure or _failure(audit.finish, own)
-                if failure == NO_ROOM:
-                    self.provenance.give_up(site, failure)
-                if (drawing or failure) and (lost := _failure(audit.resync, own, failure)):
-                    builder.unaudited(site, lost)
+            self._finish(audits, call, returned, drawing)
             if self.devices.used:
                 self._attempt(site, self.late_checks.look)
                 nbytes = sum(tensor.nbytes for tensor in (*tensors, *made) if tensor.layout is torch.strided)
                 self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
             self._attempt(site, builder.flush_if_due)
-        if audits and audits[0][0].answer is not None:
-            return audits[0][0].answer
+        if audits and audits[0].answer is not None:
+            return audits[0].answer
         return returned
+
+    def _finish(self, audits: list[Audit], call: Call, returned: Any, drawing: bool) -> None:
+        """There is one audit, or one for each position in an op's lists. Each either finishes or resyncs."""
+        failed_together = _failure(replay_together, call, audits) if len(audits) > 1 else None
+        for i, audit in enumerate(audits):
+            own = returned[i : i + 1] if audit.rule.split and returned is not None else returned
+            failure = audit.failure or failed_together
+            if not failure and not drawing:
+                failure = _failure(audit.finish, own)
+            elif not failure and not audit.exact and call.op.base not in ("bernoulli", "bernoulli_"):
+                failure = DRAWN_FROM if any(map(is_inexact, tensors_in(own))) else None
+            if failure == NO_ROOM:
+                self.provenance.give_up(audit.site, failure)
+            if (drawing or failure) and (lost := _failure(audit.resync, own, failure)):
+                self.builder.unaudited(audit.site, lost)
 
     def _attempt(self, site: Site, work: Callable[[], None]) -> None:
         if failure := _failure(work):
@@ -262,10 +259,8 @@ class Tracer(_torch.QuickMode):
                 flattening.finish(buffer)
         return buffer
 
-    def _run_with_room(
-        self, info: OpInfo, args: Any, kwargs: Any, audits: list[tuple[Audit, str | None]] | None = None
-    ) -> Any:
-        """Run the user's op. If the device has no memory for it, give back what the trace holds there."""
+    def _run_with_room(self, info: OpInfo, args: Any, kwargs: Any, audits: Sequence[Audit] = ()) -> Any:
+        """Run the user's op. If the device has no memory for it, move the shadows out of its way."""
         if not self.devices.used:
             return self._run(info, args, kwargs)
         rewind = retry.rewinder(Call.bind(info.op.func, args, kwargs)) if info.seeded else None
@@ -275,9 +270,8 @@ class Tracer(_torch.QuickMode):
             repeatable = False
             with self.observer.observing(info.op.name) as site:
                 if not self.provenance.make_room(site, self.provenance.room.spill):
-                    for i, (audit, _) in enumerate(audits or ()):
-                        audit.drop()
-                        audits[i] = audit, NO_ROOM  # type: ignore[index]
+                    for audit in audits:
+                        audit.drop(NO_ROOM)
                 repeatable = retry.can_repeat(
                     Call.bind(info.op.func, args, kwargs), info.rule, self.provenance
                 )

@@ -86,6 +86,7 @@ class Replay:
         for i in needed:
             if states[i].buffer is None or tensors[i].dtype is not states[i].dtype:
                 self._fit(partial(memory.writable, tensors[i], states[i]))
+            states[i].exact = False  # or it might be dropped for room, and made again from the new values
 
     def widened(self, on_host: bool = False) -> Call:
         """The call on the shadows."""
