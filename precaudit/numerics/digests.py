@@ -8,6 +8,8 @@ only one grid, so at least one of their four digests is equal.
 Nothing here needs torch. These definitions are part of the file format.
 """
 
+import sys
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -29,6 +31,7 @@ def scramble(z: np.ndarray) -> np.ndarray:
     return z ^ (z >> np.uint64(31))
 
 
+@lru_cache(maxsize=1024)
 def _weights(stream: int, rows: int, columns: int) -> np.ndarray:
     """Between 1 and 2."""
     counters = np.arange(rows * columns, dtype=np.uint64) + np.uint64(stream << 48)
@@ -41,11 +44,11 @@ def _stored(bits: np.ndarray) -> np.ndarray:
 
 def points(vectors: np.ndarray) -> np.ndarray:
     """For `[n, length]`, the `[n, 3]` logarithms. No term is negative, so that no sum magnifies noise."""
-    vectors = np.nan_to_num(vectors, nan=0, posinf=0, neginf=0) / 1024  # and none overflows
+    vectors = np.where(np.isfinite(vectors), vectors, 0) / 1024  # and none overflows
     length = vectors.shape[1]
     sizes = np.maximum(vectors, 0) @ _weights(1, length, COUNT - 1)
     sizes -= np.minimum(vectors, 0) @ _weights(2, length, COUNT - 1)
-    return np.log2(np.maximum(sizes, np.finfo(np.float64).tiny))
+    return np.log2(np.maximum(sizes, sys.float_info.min))
 
 
 def of_points(found: np.ndarray, cells: float) -> np.ndarray:

@@ -218,13 +218,15 @@ def _sealed(value: Value, key: Value | None) -> Value:
 def _rounded_up(value: Value) -> float:
     """Its norm, to three bits."""
     assert value.real is not None
-    fraction, exponent = math.frexp(min(math.hypot(*np.nan_to_num(value.real)), 1e308))
+    fraction, exponent = math.frexp(min(math.hypot(*value.real[~np.isnan(value.real)].tolist()), 1e308))
     return math.ldexp(math.ceil(fraction * 8) / 8, exponent)
 
 
 def _outline(value: Value) -> tuple[float, ...]:
     """One number for every `FEW` / 2 distinct elements, so none for labels that are stored as floats."""
     if _is_discrete(value.dtype) or value.shadow is None or not value.is_small or value.sharded:
+        return ()
+    if len(value.shadow) < FEW // 2:
         return ()
     count = len(np.unique(value.shadow)) // (FEW // 2)
     return tuple(digests.folded(value.shadow)[:count].tolist())

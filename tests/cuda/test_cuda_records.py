@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import precaudit
 from precaudit.capture.devices import staging
 from precaudit.capture.dispatch import plan
-from precaudit.capture.measure import ledger, reference, trial
+from precaudit.capture.measure import ledger, measurement, reference
 from precaudit.capture.record import builder
 from precaudit.capture.scan import elements, summaries, whole
 from precaudit.numerics.rounding import difference
@@ -26,7 +26,12 @@ from precaudit.numerics.stats import ratio
 
 pytestmark = pytest.mark.cuda
 
-LIMITS = (trial, "MOST_SENT"), (summaries, "SENT_WHOLE"), (whole, "SENT_WHOLE"), (ledger, "_LONGEST_SENT")
+LIMITS = (
+    (measurement, "MOST_SENT"),
+    (summaries, "SENT_WHOLE"),
+    (whole, "SENT_WHOLE"),
+    (ledger, "_LONGEST_SENT"),
+)
 """The sizes up to which work is done on the host."""
 
 

@@ -149,7 +149,9 @@ class Audit:
         self.replay = self._new_replay()
         self.replay.protect()
         if self._updates and plan.target is not None:
-            self.own.trial.keep_shadow(memory.resident(call.tensors()[plan.target], self.states[plan.target]))
+            self.own.measurement.keep_shadow(
+                memory.resident(call.tensors()[plan.target], self.states[plan.target])
+            )
 
     def draw_from_shadows(self) -> Tensor:
         """In place of the real op and of `finish`."""
@@ -203,7 +205,7 @@ class Audit:
                 state.whole = own.add(key, name, shadow, self.given)
                 if state.whole is None and provenance.builder.windowed:
                     notes.largest(provenance.builder, key, real)
-            elif own and output.is_recorded and not own.trial.optional:
+            elif own and output.is_recorded and not own.measurement.optional:
                 provenance.builder.unaudited(self.site, f"its reference gives no result for {name}")
         if own:
             own.finish()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from precaudit.capture.measure import reference
-from precaudit.capture.measure.trial import Setup
+from precaudit.capture.measure.measurement import Setup
 from precaudit.capture.shadow import following
 from precaudit.capture.shadow.replay import Operands
 from precaudit.records.graph import Argument, Role

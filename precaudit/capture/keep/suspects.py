@@ -19,10 +19,10 @@ from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.keep.ops import OpProgram, has_one_answer
 from precaudit.capture.keep.ops import Subject as Subject
 from precaudit.capture.measure import reference
+from precaudit.capture.measure.measurement import Measurement
 from precaudit.capture.measure.own_error import OwnError
 from precaudit.capture.measure.samples import Sample
 from precaudit.capture.measure.tally import tally
-from precaudit.capture.measure.trial import Trial
 from precaudit.records.ops import Site
 from precaudit.records.soundness import Soundness, soundness
 from precaudit.rules.call import Call
@@ -46,7 +46,7 @@ def consider(
         tensors = subject.call.tensors()
         getters: Any = _torch.storage_id, Tensor.stride, Tensor.storage_offset, _DTYPE
         layouts = list(zip(*map(map, getters, (tensors,) * 4), strict=True))
-        keeper.waiting[nodes[0]] = partial(_from_copies, own.trial, layouts)
+        keeper.waiting[nodes[0]] = partial(_from_copies, own.measurement, layouts)
     elif chose_wrongly or (own is not None and own.setup.on_cpu and own.samples):
         with suppress(Exception):  # the flush meets the same failure, and lists it
             _judge(keeper, site, nodes, subject, own, chose_wrongly)
@@ -77,7 +77,7 @@ def _before(subject: Subject, own: OwnError | None) -> Call | None:
     if own.original is not own.call:
         return own.original
     pieces = own.setup.pieces
-    return own.trial.cuts[0] if pieces and not (pieces[0].cuts or pieces[0].changes) else None
+    return own.measurement.cuts[0] if pieces and not (pieces[0].cuts or pieces[0].changes) else None
 
 
 def _looks_unusual(sample: Sample) -> bool:
@@ -91,9 +91,9 @@ def _looks_unusual(sample: Sample) -> bool:
     return not abs(real - exact).max() <= size * reference.usual_error(sample.format)
 
 
-def _from_copies(trial: Trial, layouts: list[tuple[Any, ...]]) -> OpProgram:
-    """The program of a small elementwise op, at the flush. Its trial has all of its operands, in fp64."""
-    (call,), ((name, real),) = trial.cuts, trial.reals.items()
+def _from_copies(measurement: Measurement, layouts: list[tuple[Any, ...]]) -> OpProgram:
+    """The program of a small elementwise op, at the flush. Its measurement has all the operands, in fp64."""
+    (call,), ((name, real),) = measurement.cuts, measurement.reals.items()
     lengths: dict[tuple[int, torch.dtype], int] = {}
     for values, (storage, strides, offset, dtype) in zip(call.tensors(), layouts, strict=True):
         end = offset + 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
@@ -103,5 +103,5 @@ def _from_copies(trial: Trial, layouts: list[tuple[Any, ...]]) -> OpProgram:
     for values, (storage, strides, offset, dtype) in zip(call.tensors(), layouts, strict=True):
         operands.append(memory[storage, dtype].as_strided(values.shape, strides, offset))
         storages.fill(operands[-1], values)
-    call, real = call.with_tensors(call.places(), operands), real.to(trial.setup.blanks[name].dtype)
-    return OpProgram(Subject(call, call, trial.setup.rule, real, {name: real}))
+    call, real = call.with_tensors(call.places(), operands), real.to(measurement.setup.blanks[name].dtype)
+    return OpProgram(Subject(call, call, measurement.setup.rule, real, {name: real}))

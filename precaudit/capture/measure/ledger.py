@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from precaudit.capture.devices.staging import Staging
+from precaudit.capture.measure.measurement import Measurement, samples_of
 from precaudit.capture.measure.samples import Sample, has_jumped
 from precaudit.capture.measure.tally import tally
-from precaudit.capture.measure.trial import Trial, samples_of
 from precaudit.capture.scan.twins import Twins
 from precaudit.capture.scan.whole import JUMP, Scanner
 from precaudit.errors import Unsupported, describe
@@ -21,7 +21,7 @@ _WAITING_BYTES = 1 << 25
 _LONGEST_SENT = 1 << 17
 """A longer sample, as `exhaustive` takes them, gets its statistics on its own device."""
 _ROWS = 6
-"""About how many a trial's sample has: the operands, the result, the shadow, the reference and its scale."""
+"""About how many a sample has: the operands, the result, the shadow, the reference and its scale."""
 
 Notes = list[tuple[int, str, Any]]
 """What the scans add to the nodes: a key, the name of a field and its value."""
@@ -35,7 +35,7 @@ class Ledger:
         self.clear()
 
     def clear(self) -> None:
-        self._trials: dict[Any, list[Trial]] = {}
+        self._measurements: dict[Any, list[Measurement]] = {}
         self._samples: list[Sample] = []
         self._closer: list[Sample] = []
         self._nbytes = 0
@@ -44,14 +44,20 @@ class Ledger:
     def is_full(self) -> bool:
         return self._nbytes > _WAITING_BYTES
 
-    def add_trial(self, trial: Trial) -> None:
-        kind: Any = trial
-        if trial.setup.joins:
-            shadowed = [entry.shadow is not None for entry in trial.entries.values()]
-            kind = trial.setup, id(trial.targets), trial.updates, trial.was is None, *shadowed
-        self._trials.setdefault(kind, []).append(trial)
-        if trial.setup.on_cpu:
-            for real in trial.reals.values():
+    def add_measurement(self, measurement: Measurement) -> None:
+        kind: Any = measurement
+        if measurement.setup.joins:
+            shadowed = [entry.shadow is not None for entry in measurement.entries.values()]
+            kind = (
+                measurement.setup,
+                id(measurement.targets),
+                measurement.updates,
+                measurement.was is None,
+                *shadowed,
+            )
+        self._measurements.setdefault(kind, []).append(measurement)
+        if measurement.setup.on_cpu:
+            for real in measurement.reals.values():
                 self._nbytes += _ROWS * real.nbytes
 
     def add_sample(self, sample: Sample) -> None:
@@ -71,13 +77,15 @@ class Ledger:
 
     def flush(self) -> tuple[list[OpRecord], Notes]:
         """Call it once the staging has waited."""
-        groups, samples, closer = self._trials.values(), self._samples, self._closer
+        groups, samples, closer = self._measurements.values(), self._samples, self._closer
         self.clear()
-        for trials in groups:
+        for measurements in groups:
             try:
-                samples += samples_of(trials)
+                samples += samples_of(measurements)
             except Exception as error:
-                for entry in (entry for trial in trials for entry in trial.entries.values()):
+                for entry in (
+                    entry for measurement in measurements for entry in measurement.entries.values()
+                ):
                     self._unaudited(entry.site, why_unchecked(error))
         ops = self._tally(samples)
         if closer:

@@ -13,9 +13,9 @@ from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.measure import reference, samples, sensitivity
 from precaudit.capture.measure.ledger import Ledger
+from precaudit.capture.measure.measurement import Entry, Measurement, Setup, samples_of
 from precaudit.capture.measure.reference import Cut, Found
 from precaudit.capture.measure.samples import MOST_KEPT, Sample
-from precaudit.capture.measure.trial import Entry, Setup, Trial, samples_of
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import Format
@@ -39,7 +39,7 @@ class OwnError:
     ) -> None:
         """Without `look_inside` there is no shadow."""
         self.setup, self.call, self.ledger, self.look_inside = setup, call, ledger, look_inside
-        self.site, self.trial = site, Trial(setup, call, ledger.staging)
+        self.site, self.measurement = site, Measurement(setup, call, ledger.staging)
         self.looks = setup.on_cpu or setup.is_foreign or site.place in ledger.unexplained
         """It sees each scan while the inputs are there. On a GPU that takes a wait, which torch's own ops get
         only at a place where a flush has shown a jump."""
@@ -51,11 +51,11 @@ class OwnError:
 
     def evaluate(self, results: Results, recorded: Sequence[str], updates: bool) -> None:
         """Sample the results, and run the reference unless that waits for the flush."""
-        self.results, trial = results, self.trial
-        trial.take_results(self.call, results, recorded, updates)
+        self.results, measurement = results, self.measurement
+        measurement.take_results(self.call, results, recorded, updates)
         if not self.setup.waits:
-            trial.evaluate()
-        self.covered = trial.targets if trial.found is None else trial.found
+            measurement.evaluate()
+        self.covered = measurement.targets if measurement.found is None else measurement.found
         """The names of the results that it measures."""
 
     def add(self, key: int, name: str, shadow: Tensor | None, given: list[Whole]) -> Whole | None:
@@ -63,12 +63,12 @@ class OwnError:
 
         If it was only sampled and differs from its shadow, this returns the error of all its elements.
         """
-        real, target = self.results[name], self.trial.targets[name]
+        real, target = self.results[name], self.measurement.targets[name]
         scanned = self.ledger.scanner.scan(real, shadow) if target.is_sampled else None
         if scanned is None or shadow is None or shadow is real:
-            self.trial.add(name, Entry(self.site, key, shadow, scanned, None))
+            self.measurement.add(name, Entry(self.site, key, shadow, scanned, None))
             return None
-        self.trial.add(name, Entry(self.site, key, shadow, scanned, given))
+        self.measurement.add(name, Entry(self.site, key, shadow, scanned, given))
         if self.looks:
             self._shadows[name] = shadow
             if not (self.setup.on_cpu and all(map(_ARRIVED, given))):
@@ -77,15 +77,15 @@ class OwnError:
         return scanned
 
     def finish(self) -> None:
-        """Hand the trial or its samples to the ledger, and look closer at a result whose error has jumped."""
+        """Hand the measurement or its samples to the ledger, and look closer where an error has jumped."""
         if self.setup.waits and not self._grown:
-            self.ledger.add_trial(self.trial)
+            self.ledger.add_measurement(self.measurement)
             return
         with suppress(torch.OutOfMemoryError):
-            self.samples = samples_of([self.trial])
-        if self.trial.entries and not self.samples:
-            self.trial.evaluate_on_the_host()
-            self.samples = samples_of([self.trial])
+            self.samples = samples_of([self.measurement])
+        if self.measurement.entries and not self.samples:
+            self.measurement.evaluate_on_the_host()
+            self.samples = samples_of([self.measurement])
         for i, sample in enumerate(self.samples[:]):
             if sample.is_unusual:
                 self.samples[i] = sample = self._with_inside(sample)

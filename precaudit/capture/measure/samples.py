@@ -120,7 +120,7 @@ def sample(
     call: Call | None,
     scanner: whole.Scanner | None = None,
 ) -> Sample:
-    """For a reference that no trial ran. With a `scanner`, the other elements are searched for NaN."""
+    """For a reference that no measurement ran. With a `scanner`, the other elements are searched for NaN."""
     rows = found.rows if shadow is None else found.rows | {"shadow": found.selector(shadow)}
     (matrix,), step = matrices(rows, 1, thin=False)
     scanned = scanner.scan(real, shadow) if scanner and rows["real"].numel() < real.numel() else None

@@ -19,7 +19,7 @@ from precaudit.records.soundness import attributed
 
 _HEALTHY = Symptoms()
 _NO_COUNTS = (0,) * (len(ULP_BINS) + 1)
-_BATCH = 1 << 16
+_BATCH = 1 << 17
 """Elements of one row kind to work on at once on the CPU, so that the passes stay in the cache."""
 _WIDTHS = (64, 512, 1280, 2112, 4096)
 """Samples up to each of these lengths share a batch, since a pass costs more to start than to lengthen."""

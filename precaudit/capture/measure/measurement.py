@@ -1,6 +1,6 @@
-"""A trial holds what one call's own error is computed from: samples of its operands, results and shadows.
+"""What one call's own error is computed from: samples of its operands, results and shadows.
 
-Every op is measured by one. Only the moment at which its fp64 reference runs differs, and `Setup` chooses it.
+Every op has one `Measurement`. Only the moment at which its reference runs differs, and `Setup` chooses it.
 """
 
 from collections.abc import Callable, Sequence
@@ -126,7 +126,7 @@ def _can_be_joined(call: Call, rule: Rule, results: Results) -> bool:
 
 @dataclass(slots=True)
 class Entry:
-    """One result of a trial, once it has a node and a shadow."""
+    """One result of a measurement, once it has a node and a shadow."""
 
     site: Site
     node: int
@@ -135,10 +135,10 @@ class Entry:
     given: Sequence[Whole] | None
 
 
-class Trial:
+class Measurement:
     """It takes the operands when it is made, which for an op in place has to be before that runs.
 
-    A trial that waits for the flush has copies, and keeps none of the run's tensors alive.
+    A measurement that waits for the flush has copies, and keeps none of the run's tensors alive.
     """
 
     __slots__ = (
@@ -209,10 +209,10 @@ class Trial:
         self.found = _references([self])
 
 
-def samples_of(trials: Sequence[Trial]) -> list[Sample]:
-    """Of one trial, or of several that join. Those have the same setup, and the same kinds of rows."""
-    first = trials[0]
-    found, made = first.found or _references(trials), []
+def samples_of(measurements: Sequence[Measurement]) -> list[Sample]:
+    """Of one measurement, or of several that join. Those have the same setup, and the same kinds of rows."""
+    first = measurements[0]
+    found, made = first.found or _references(measurements), []
     for name, entry in first.entries.items():
         if name not in found:
             if first.optional:
@@ -223,13 +223,12 @@ def samples_of(trials: Sequence[Trial]) -> list[Sample]:
         if found[name].scale is None or first.setup.is_foreign:
             more = _estimate(first, name, found[name], rows)
             # Another library's kernel may be wrong anywhere, so all that was computed is then judged.
-            thin = thin and not (
-                "terms" in more and first.setup.is_foreign and rows["real"].numel() <= MOST_KEPT
-            )
-        entries = [trial.entries[name] for trial in trials]
+            if first.setup.is_foreign and "terms" in more and rows["real"].numel() <= MOST_KEPT:
+                thin = False
+        entries = [each.entries[name] for each in measurements]
         if entry.shadow is not None:
             rows["shadow"] = _stacked([each.shadow for each in entries], first.setup)
-        matrices, step = samples.matrices(rows, len(trials), thin)
+        matrices, step = samples.matrices(rows, len(measurements), thin)
         shared = target.description.fields(step) | more
         shared |= {"layout": tuple(rows), "scale": found[name].scale, "verified": not first.setup.exact}
         for each, matrix in zip(entries, matrices, strict=True):
@@ -237,34 +236,34 @@ def samples_of(trials: Sequence[Trial]) -> list[Sample]:
     return made
 
 
-def _references(trials: Sequence[Trial]) -> dict[str, Found]:
+def _references(measurements: Sequence[Measurement]) -> dict[str, Found]:
     """For each result, its sample beside the same elements in fp64."""
-    first = trials[0]
+    first = measurements[0]
     setup = first.setup
     found: dict[str, Found] = {}
-    reals = {name: _stacked([trial.reals[name] for trial in trials], setup) for name in first.reals}
+    reals = {name: _stacked([each.reals[name] for each in measurements], setup) for name in first.reals}
     if setup.exact:
         return {name: Found(WHOLE, {"real": real, "exact": real}, Scale(1)) for name, real in reals.items()}
     for i, piece in enumerate(setup.pieces):
         own = {name: real for name, real in reals.items() if first.targets[name].piece == i}
         if own:
             # The results are cut already, so the piece now stands for all of them.
-            cut = Cut(Piece(trim=piece.trim), _operands(trials, i))
+            cut = Cut(Piece(trim=piece.trim), _operands(measurements, i))
             found.update(reference.references([cut], setup.rule, setup.blanks | own))
             if first.updates and i == 0:
-                was = None if first.was is None else _stacked([trial.was for trial in trials], setup)
+                was = None if first.was is None else _stacked([each.was for each in measurements], setup)
                 reference.add_earlier(found, cut, was)
     return found
 
 
-def _operands(trials: Sequence[Trial], piece: int) -> Call:
-    """The call of a piece, on the operands of all the trials in fp64."""
-    setup, call = trials[0].setup, trials[0].cuts[piece]
+def _operands(measurements: Sequence[Measurement], piece: int) -> Call:
+    """The call of a piece, on the operands of all the measurements in fp64, where their results are."""
+    setup, call = measurements[0].setup, measurements[0].cuts[piece]
     if setup.joins:
-        rank = next(iter(trials[0].reals.values())).ndim
+        rank = next(iter(measurements[0].reals.values())).ndim
         args = dict(call.args)
         for name in call.op.tensors:
-            given: list[Any] = [trial.cuts[piece].args.get(name) for trial in trials]
+            given: list[Any] = [each.cuts[piece].args.get(name) for each in measurements]
             if isinstance(given[0], Tensor):
                 args[name] = _broadcasting(given, rank)
             elif tensors_in(given[0]):
@@ -272,7 +271,7 @@ def _operands(trials: Sequence[Trial], piece: int) -> Call:
         if "memory_format" in args:  # which would mean other axes now
             args["memory_format"] = None
         call = Call(call.op, args)
-    if not setup.on_cpu and all(real.is_cpu for real in trials[0].reals.values()):
+    if not setup.on_cpu and all(real.is_cpu for real in measurements[0].reals.values()):
         call = call.on_the_host()
     return reference.widened(call)
 
@@ -287,9 +286,9 @@ def _stacked(parts: list[Any], setup: Setup) -> Tensor:
     return torch.stack(parts) if setup.joins else parts[0]
 
 
-def _estimate(trial: Trial, name: str, found: Found, rows: dict[str, Tensor]) -> dict[str, Any]:
+def _estimate(measurement: Measurement, name: str, found: Found, rows: dict[str, Tensor]) -> dict[str, Any]:
     """Add to `rows` what it takes to judge an unusual error without a bound. Returns fields of the sample."""
-    setup, target = trial.setup, trial.targets[name]
+    setup, target = measurement.setup, measurement.targets[name]
     fmt = target.description.working_format
     # A GPU is not waited for to learn whether one of torch's own ops needs it.
     if rows["real"].is_cpu or setup.is_foreign:
@@ -298,7 +297,7 @@ def _estimate(trial: Trial, name: str, found: Found, rows: dict[str, Tensor]) ->
             return {}
     if found.scale is not None:
         return {"is_unusual": True}
-    cut = Cut(Piece(trim=setup.pieces[target.piece].trim), _operands([trial], target.piece))
+    cut = Cut(Piece(trim=setup.pieces[target.piece].trim), _operands([measurement], target.piece))
     allowed = sensitivity.allowed(cut, setup.rule, setup.blanks, name, target.terms, fmt)
     rows |= allowed
     return {"is_unusual": True, "terms": target.terms} if allowed else {"is_unusual": True}

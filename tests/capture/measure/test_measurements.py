@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture.dispatch import plan
-from precaudit.capture.measure import ledger, tally, trial
+from precaudit.capture.measure import ledger, measurement, tally
 
 
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])
@@ -79,20 +79,22 @@ def awkward_ops(dtype):
 def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_only, monkeypatch):
     runs, joined = [], []
     monkeypatch.setattr(
-        ledger, "samples_of", lambda trials: joined.append(len(trials)) or trial.samples_of(trials)
+        ledger,
+        "samples_of",
+        lambda measurements: joined.append(len(measurements)) or measurement.samples_of(measurements),
     )
     for _ in range(2):
         with precaudit.trace(quiet=True, own_only=own_only) as run:
             awkward_ops(dtype)
         runs.append(run)
-        monkeypatch.setattr(trial, "_can_be_joined", lambda *_: False)
+        monkeypatch.setattr(measurement, "_can_be_joined", lambda *_: False)
         monkeypatch.setattr(plan, "_plans", {})
     assert max(joined) > 10 and not runs[0].unaudited
     assert_alike(zip(runs[0].ops, runs[1].ops, strict=True))
 
 
 def test_a_failed_reference_of_joined_ops_is_listed(monkeypatch):
-    monkeypatch.setattr(ledger, "samples_of", lambda trials: 1 / 0)
+    monkeypatch.setattr(ledger, "samples_of", lambda measurements: 1 / 0)
     with precaudit.trace(quiet=True) as run:
         torch.ones(3).tanh().sum()
     assert [op.site.op for op in run.ops] == ["aten.ones", "aten.sum"]
