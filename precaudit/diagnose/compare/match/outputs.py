@@ -114,7 +114,7 @@ class Outputs:
         shuffled = Relation.REARRANGED in arguments
         for fit in fits.fits(*values.pieces, fits.by_size):
             in_pieces = fit.sharded or shuffled
-            if self.alignment.by_piece and fit.clean and in_pieces and fit.agrees(fits.in_any_order):
+            if fit.clean and in_pieces and fit.agrees(fits.in_any_order):
                 return None, "its pieces have the right norms, in an order that was not found"
         ways = [way for way in values.ways() if self._counts(values, way[0])]
         if ways:
@@ -127,13 +127,12 @@ class Outputs:
     def _counts(self, values: Values, result: Result) -> bool:
         """Whether a gap in this way is a difference, and not a sign of a placement that was not tried."""
         fit = result.fit
-        if fit is None:
+        if fit is None or fit.clean:
             return True
-        if not self.alignment.by_piece:  # whole models: rows have their own ways, and no other axis is cut
-            pair_off = len(fit.a.wholes) == len(fit.b.wholes)
-            return not fit.sharded and (pair_off or not (fit.a.stray or fit.b.stray))
-        if fit.clean or fit.summed or values.kind is Kind.WATCHED:
-            return fit.clean
+        if not self.alignment.by_piece:  # whole models: each rank and call has a part of the batch
+            return not (fit.a.stray or fit.b.stray) or len(fit.a.wholes) == len(fit.b.wholes)
+        if fit.summed or values.kind is Kind.WATCHED:
+            return False
         for placed, dividing in zip(fit, values.dividing, strict=True):
             pieces = placed.pieces
             statistic = not dividing.union([pieces.calls]).isdisjoint(placed.stray)

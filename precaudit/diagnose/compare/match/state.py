@@ -74,6 +74,8 @@ class _Side:
 
     def is_final(self, whole: Whole, start: Placed) -> bool:
         """Whether a gradient is the one that counts. With a sharded optimizer, `.grad` is only scratch."""
+        if self.run.ranks == 1:
+            return True
         if start.summed and not whole.seen:
             return False  # a bias that one rank holds for all may be frozen at zero on the others
         plain = [self.run.refs(piece.seen) for piece in whole.pieces if not piece.value.sharded]
@@ -177,15 +179,15 @@ class _State:
         if best is None:
             self._skip_unplaced(name, "its elements are arranged otherwise in the other run", example)
             return
-        if self.kind is Kind.GRADIENT and self.start.divided and not best[0].gap.agrees:
+        if self.kind is Kind.GRADIENT and not best[0].gap.agrees:
             best = _best(tensor, [(fit, self._final_pairs(fit, start)) for fit, start in options])
         why = "one run's .grad is not the gradient that it updates with"
         if best is not None:
             self._add(name, *best)
-        elif all(name in side.updated for side in self.sides):
-            self._skip(name, why)
-        else:
-            self._skip_unplaced(name, why, example)
+            return
+        self._skip(name, why)
+        if not self.pooled and not all(name in side.updated for side in self.sides):
+            self.found.unplaced = self.found.unplaced or example
 
     def _moved(self, tensor: Tensor) -> list[tuple[Fit, Fit]]:
         """Each of its placements with this step's values, and with the starting ones."""
