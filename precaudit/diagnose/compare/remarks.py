@@ -77,7 +77,7 @@ def _unlike_tensors(fork: Divergence) -> Iterator[str]:
         earlier for ref in near if programs.is_copy(side.run.node(ref)) for earlier in side.run.inputs(ref)
     }
     if groups := [g for g in start.groups if any(touches(near, side, seen[1][name]) for name in g.b)]:
-        ours, theirs = ([name for group in groups for name in group[i]] for i in (0, 1))
+        ours, theirs = ([seen[i][name][0].name for group in groups for name in group[i]] for i in (0, 1))
         yield messages.REARRANGED(a=ours, b=theirs)
     for side, unconfirmed, names, found in zip(fork.sides, fork.unconfirmed, start.alone, seen, strict=True):
         if read := [name for name in names if touches(unconfirmed, side, found[name])]:

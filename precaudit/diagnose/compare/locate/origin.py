@@ -9,6 +9,7 @@ from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.locate.divergence import Divergence, is_arithmetic
 from precaudit.diagnose.compare.locate.programs import Change
 from precaudit.diagnose.compare.locate.suspects import bystanders, with_suspects
+from precaudit.diagnose.compare.match.aliases import path_of
 from precaudit.diagnose.compare.match.runs import Ref
 from precaudit.diagnose.compare.outcome import Origin, listed
 from precaudit.records.ops import Phase
@@ -35,8 +36,9 @@ def _likeliest(fork: Divergence, prefer: Callable[[str], bool]) -> tuple[Origin 
         said = _arguments(change) if change.arguments else _settings(fork, changes) + _only(fork, changes)
         if change.arguments and (lone := [each for each in changes if not each.arguments]):
             said = f"{programs.op_name(run.node(ref))} has {said}; {_only(fork, lone)}"
-        twins = [old for old, new in fork.start.modules.names.items() if new == run.site(ref).module]
-        if run is fork.a and twins:
+        module, names = path_of(run.site(ref).module), fork.b.names[fork.b.first.rank]
+        twins = [".".join(old) for old, new in names.modules.items() if old != new == module]
+        if run is fork.a and twins and not fork.divided:
             said += f"; b's module for this is {twins[0]}"
         return Origin.at(run, ref), said
     for index in (1, 0):

@@ -12,26 +12,26 @@ class Names:
     tensors: dict[str, str] = field(default_factory=dict)
     modules: dict[Path, Path] = field(default_factory=dict)
 
-    def learn(self, old: str, new: str) -> None:
-        """Two modules hold one tensor. Those around them correspond too, as far as their names do."""
-        ours, theirs = path_of(old), path_of(new)
-        self.modules.setdefault(ours, theirs)
-        while ours != theirs and ours and theirs and ours[-1] == theirs[-1]:
-            ours, theirs = ours[:-1], theirs[:-1]
-            self.modules.setdefault(ours, theirs)
+    @property
+    def renames(self) -> bool:
+        return any(old != new for old, new in self.tensors.items())
 
-    def of(self, name: str) -> str:
-        """Of a tensor, or of a module's `<in>` or `<out>`."""
-        if name in self.tensors:
-            return self.tensors[name]
+    def by_module(self, name: str) -> str:
+        """Of a tensor, or of an `<in>` or `<out>`: by the innermost module around it that was paired."""
         path = path_of(name)
-        for length in range(len(path) - 1, -1, -1) if self.tensors else ():
+        for length in range(len(path) - 1, -1, -1) if self.renames else ():
             if (known := self._module(path[:length])) is not None:
                 return ".".join((*known, *path[length:]))
         return name
 
     def module(self, name: str) -> str:
-        return self.of(f"{name}.<out>").rpartition(".")[0] if name else name
+        return self.by_module(f"{name}.<out>").rpartition(".")[0] if name else name
+
+    def boundary(self, name: str, label: str) -> str:
+        """One whose name another takes gets a name that the other run lacks."""
+        new = self.by_module(name)
+        is_guess = path_of(name)[:-1] not in self.modules
+        return f"{name} (of {label})" if is_guess and path_of(new)[:-1] in self.modules.values() else new
 
     def _module(self, path: Path) -> Path | None:
         if path in self.modules or not path or not path[-1].isdigit():

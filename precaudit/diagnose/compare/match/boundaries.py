@@ -15,7 +15,6 @@ import numpy as np
 from precaudit.diagnose.compare.match import fits, gaps, padding, positions
 from precaudit.diagnose.compare.match.alignment import Alignment, Match, Part, Places, bag_of
 from precaudit.diagnose.compare.match.fits import Fit, Placed, Whole
-from precaudit.diagnose.compare.match.modules import Modules
 from precaudit.diagnose.compare.match.pieces import Pieces
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.match.start import Start
@@ -104,7 +103,7 @@ def searched(start: Start, alignment: Alignment, scale: float, *, masked: bool) 
     if alignment.by_piece:
         return _with_misplaced(_by_piece(alignment, _KINDS, scale), start, scale)
     found = diffs(*start.runs, alignment, masked=masked)
-    return [*found, *unmatched_diffs(alignment), *_regrouped(alignment, start.modules)]
+    return [*found, *unmatched_diffs(alignment), *_regrouped(alignment, start)]
 
 
 def _whole(a: Run, b: Run, match: Match, kind: Kind) -> Iterator[BoundaryDiff]:
@@ -155,11 +154,11 @@ def unmatched_diffs(alignment: Alignment) -> list[BoundaryDiff]:
     return _crossings(Match(ours, theirs, in_pieces=True), alignment, Kind.BOUNDARY, 1.0)
 
 
-def _regrouped(alignment: Alignment, modules: Modules) -> Iterator[BoundaryDiff]:
+def _regrouped(alignment: Alignment, start: Start) -> Iterator[BoundaryDiff]:
     """The outputs of modules whose weights are fused or permuted, by their norms."""
     for match in alignment.matches:
         a, b, outputs = match.a[0].run, match.b[0].run, (_outputs(match.a), _outputs(match.b))
-        for owners in modules.regrouped:
+        for owners in start.regrouped:
             x, y = (
                 [seen for module in side for seen in by[module]]
                 for side, by in zip(owners, outputs, strict=True)

@@ -1,6 +1,5 @@
-"""Finding one run's parameters and buffers among the other's by their content, whatever they are called."""
+"""Finding the parameters and buffers that one run keeps fused, split or transposed, by their content."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,9 +10,8 @@ import numpy as np
 
 from precaudit.diagnose.compare.match import gaps
 from precaudit.diagnose.compare.match.pieces import Pieces
-from precaudit.diagnose.compare.match.runs import Run
 from precaudit.numerics.formats import FP32
-from precaudit.records.values import WHOLE, Kind, Observation, Value
+from precaudit.records.values import WHOLE, Observation, Value
 
 Named = dict[str, list[Observation]]
 Content = tuple[int, int]
@@ -30,66 +28,7 @@ class Group(NamedTuple):
     b: tuple[str, ...]
 
 
-def new_names(a: Run, b: Run) -> dict[str, str]:
-    """For each tensor of b that a has under another name, that name."""
-    ours, theirs = a.seen(Kind.START), b.seen(Kind.START)
-    known, unknown = _unsettled(ours, theirs), _unsettled(theirs, ours)
-    names: dict[str, str] = {}
-    for key, olds in unknown.items():
-        for old, new in _paired(b, olds, a, known.get(key, [])):
-            if not _is_recomputed(ours[new][0].value, theirs[old][0].value):
-                names[old] = new
-    taken = set(names.values())
-    return names | {name: f"{name} (of b)" for name in theirs if name in taken and name not in names}
-
-
-def _unsettled(named: Named, other: Named) -> dict[object, list[str]]:
-    """The tensors that their name does not match, by a key that a rounded copy shares."""
-    found: dict[object, list[str]] = defaultdict(list)
-    same_names = named.keys() == other.keys()
-    for name, observations in named.items():
-        value = observations[0].value
-        namesake = other[name][0].value if name in other else None
-        if namesake and gaps.comparable(value, namesake) and (same_names or value.digest == namesake.digest):
-            continue
-        shape = tuple(size for size in value.shape if size != 1)
-        found[shape, dict(value.rounded).get("bfloat16", value.digest)].append(name)
-    return found
-
-
-def _paired(b: Run, olds: list[str], a: Run, news: list[str]) -> Iterator[tuple[str, str]]:
-    """Tensors that start alike, such as norm weights, differ in their gradients and in when they are read."""
-    if len(olds) != len(news):
-        olds, news = _read(b, olds), _read(a, news)
-    if len(olds) != len(news):
-        return
-    if len(olds) > 1:
-        olds, news = _by_first_read(b, olds), _by_first_read(a, news)
-        ours, theirs = a.seen(Kind.GRADIENT), b.seen(Kind.GRADIENT)
-        for old in [name for name in olds if name in theirs]:
-            for new in (name for name in news if name in ours):
-                if gaps.between(gaps.replicas(ours[new])[0], gaps.replicas(theirs[old])[0]).agrees:
-                    yield old, new
-                    olds.remove(old)
-                    news.remove(new)
-                    break
-    yield from zip(olds, news, strict=True)
-
-
-def _read(run: Run, names: list[str]) -> list[str]:
-    return [name for name in names if _first_read(run, name) < math.inf]
-
-
-def _by_first_read(run: Run, names: list[str]) -> list[str]:
-    return sorted(names, key=lambda name: _first_read(run, name))
-
-
-def _first_read(run: Run, name: str) -> float:
-    refs = run.refs(run.state(Kind.START, name, 0))
-    return min((run.first_readers.get(ref, math.inf) for ref in refs), default=math.inf)
-
-
-def _is_recomputed(x: Value, y: Value) -> bool:
+def is_recomputed(x: Value, y: Value) -> bool:
     """Whether two small fp32 tensors differ, but only in their last bits, as two formulas' results do."""
     if x.shadow is None or y.shadow is None or not gaps.comparable(x, y) or x.numel > WHOLE:
         return False
@@ -103,7 +42,7 @@ def has_copy(tensor: list[Observation], others: Named) -> bool:
     for other in others.values():
         if gaps.comparable(value, other[0].value):
             same_bag = value.bag == other[0].value.bag is not None and not value.sharded
-            if same_bag or value.digest == other[0].value.digest or _is_recomputed(value, other[0].value):
+            if same_bag or value.digest == other[0].value.digest or is_recomputed(value, other[0].value):
                 return True
     return False
 

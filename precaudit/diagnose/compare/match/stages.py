@@ -60,7 +60,7 @@ def _as_one_model(run: Run, parts: list[Part]) -> list[Part]:
     for part in parts:
         seen = part.seen.copy()
         # The stages on one rank are models of their own, whose names would hide that they are one.
-        prefix = f"{part.module}." if part.module and run.names[part.rank].tensors else ""
+        prefix = f"{part.module}." if part.module and run.names[part.rank].renames else ""
         for kind, inner in inside.items():
             seen[kind] = {
                 name.removeprefix(prefix): observations

@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from precaudit.diagnose.compare.match import fits, gaps, leaves, models, modules, naming
+from precaudit.diagnose.compare.match import fits, gaps, leaves, models, naming
 from precaudit.diagnose.compare.match.division import is_divided
 from precaudit.diagnose.compare.match.fits import Fit, Placed
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.leaves import Group
-from precaudit.diagnose.compare.match.modules import Modules
 from precaudit.diagnose.compare.match.pieces import Piece, Pieces, is_constant, paired_ranks
 from precaudit.diagnose.compare.match.placements import Placement
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.outcome import listed
 from precaudit.records.values import Kind, Observation
-
-_STATE = Kind.START, Kind.GRADIENT, Kind.PARAMETER, Kind.BUFFER
 
 Held = dict[str, Pieces]
 """One run's parameters and buffers, by name."""
@@ -57,12 +54,14 @@ class Start:
     """Of each run, what only its sharded optimizers have, such as a slice of all parameters."""
     pooled: Tensor | None = None
     """Those, and what the other run updates, if both hold the same numbers."""
-    modules: Modules = field(default_factory=Modules)
+    regrouped: list[tuple[list[str], list[str]]] = field(default_factory=list)
+    """Modules of a and of b whose outputs may hold the same numbers in other pieces or in another order."""
 
     @property
     def ported(self) -> bool:
         """Whether the two models are written differently."""
-        return bool(self.modules.names or self.groups)
+        renamed = self.runs[1].names[min(self.runs[1].traces)].modules.items()
+        return bool(self.groups) or any(old != new for old, new in renamed)
 
     def same(self) -> Iterator[tuple[list[Observation], list[Observation]]]:
         """What the runs are known to start with alike."""
@@ -79,11 +78,7 @@ def match_start(a: Run, b: Run) -> Start:
     start = Start((a, b), divided, renamed)
     if a.own_only or b.own_only:
         return start
-    if divided:
-        naming.rename(a, b)
-    else:
-        names = leaves.new_names(a, b)
-        b.rename(lambda name, rank: names.get(name, name), _STATE)
+    naming.rename(a, b, divided)
     left = _held(a), _held(b)
     for name in [name for name in left[0] if name in left[1]]:
         if found := _place(left[0][name], left[1][name], divided):
@@ -93,12 +88,7 @@ def match_start(a: Run, b: Run) -> Start:
         _pool(start, left)
     _group(start, left)
     _note_the_rest(start, left)
-    if not divided:
-        # Where a model keeps a buffer says nothing about which module does what.
-        weights = [name for name in start.relations if not a.state(Kind.START, name, 0)[0].buffer]
-        start.modules = modules.pair(a, b, weights, start.groups)
-        boundaries = _boundary_names(b, start.modules)
-        b.rename(lambda name, rank: boundaries.get(name, name), (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT))
+    _pair_fused_modules(start)
     return start
 
 
@@ -221,18 +211,31 @@ def _distinct_bag(held: Held) -> int:
     return sum({value.digest: value.bag or 0 for value in values}.values()) % 2**64
 
 
-def _boundary_names(b: Run, paired: Modules) -> dict[str, str]:
-    """A boundary whose name another takes, or whose elements may not line up, gets a name that a lacks."""
-    taken = set(paired.names.values())
-    regrouped = {module for _, theirs in paired.regrouped for module in theirs}
+def _pair_fused_modules(start: Start) -> None:
+    """The outputs of modules that hold nothing but a group may not line up, so b's get names that a lacks."""
     names = {}
-    for name in b.seen(Kind.BOUNDARY):
-        module, _, end = name.rpartition(".")
-        if (module in regrouped and end == "<out>") or (module in taken and module not in paired.names):
-            names[name] = f"{name} (of b)"
-        elif module in paired.names:
-            names[name] = f"{paired.names[module]}.{end}".removeprefix(".")
-    return names
+    for group in start.groups:
+        ours, theirs = (_owners(run, held) for run, held in zip(start.runs, group, strict=True))
+        if (ours, theirs) not in start.regrouped and ours and theirs:
+            start.regrouped.append((ours, theirs))
+    for name, seen in start.runs[1].seen(Kind.BOUNDARY).items():
+        for ours, theirs in start.regrouped:
+            if seen[0].site.module in theirs and name.endswith("<out>"):
+                names[name] = f"{name} (of b)"
+            elif [seen[0].site.module] == theirs:
+                names[name] = f"{ours[0]}.<in>"  # they all read the same input
+    start.runs[1].rename(lambda name, rank: names.get(name, name), naming.BOUNDARIES)
+
+
+def _owners(run: Run, names: tuple[str, ...]) -> list[str]:
+    """The modules that hold these tensors, unless one has further layers below it."""
+    held = {name: seen[0] for name, seen in run.seen(Kind.START).items()}
+    owners = list(dict.fromkeys(held[name].site.module for name in names))
+    prefixes = tuple(f"{owner}." if owner else "" for owner in owners)
+    others = (
+        seen.site.module for seen in held.values() if not seen.buffer and seen.site.module not in owners
+    )
+    return [] if any(module.startswith(prefixes) for module in others) else owners
 
 
 def described(start: Start) -> Iterator[str]:
