@@ -219,16 +219,37 @@ def test_a_watched_value_is_combined_in_the_way_that_fits():
     assert combined == {"v.rows": "concatenation", "v.mean": "mean", "v.sum": "sum"}
 
 
-def test_a_watched_value_that_combines_otherwise_is_no_bug():
+@pytest.mark.parametrize("order", [1, -1], ids=["largest last", "largest first"])
+def test_a_watched_value_that_combines_otherwise_is_no_bug(order):
     model, (x, _) = net(), data()
 
     def run(parts):
         with precaudit.trace(model, quiet=True) as traced:
-            for part in x.chunk(parts):
+            for part in x.chunk(parts)[::order]:
                 precaudit.watch("largest", model(part).max())
         return traced
 
     assert compare(run(1), run(2)).verdict == "undetermined"
+
+
+@pytest.mark.parametrize(
+    ("order", "factor", "verdicts"),
+    [
+        (1, 1.0, ("identical", "reduction_order")),
+        (1, 1.001, ("different_math",)),
+        (-1, 1.0, ("undetermined",)),
+    ],
+)
+def test_a_value_that_one_process_watches_in_columns(order, factor, verdicts):
+    x = torch.rand(12, 40)
+
+    def run(parts, order=1, factor=1.0):
+        with precaudit.trace(quiet=True) as traced:
+            for part in x.chunk(parts, 1)[::order]:
+                precaudit.watch("y", part.exp() * factor)
+        return traced
+
+    assert compare(run(1), run(4, order, factor)).verdict in verdicts
 
 
 def test_one_element_of_a_large_value_is_seen():

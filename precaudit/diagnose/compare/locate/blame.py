@@ -17,6 +17,8 @@ SATURATED = 0.25
 """An error this large has stopped growing, and no longer shows how much a run amplifies."""
 _SPREAD = 8
 """Values that the later cause does not reach may still lie this much further apart than any before it."""
+_UNLIKELY = 1e-3
+"""The expected number of flips below which none is assumed. This only chooses the origin."""
 _STEPWISE = ("round", "floor", "ceil", "trunc", "sign", "sgn", "fmod", "remainder", "floor_divide")
 
 
@@ -67,7 +69,7 @@ def may_flip(run: Run, refs: set[Ref], slack: float) -> bool:
         if node.role is Role.DECISION or node.site.op.endswith(KINKED) or programs.op_name(node) in _STEPWISE:
             elements += max(math.prod(run.node(read).shape) for read in (ref, *run.inputs(ref)))
     # About one element in 1/slack lies near enough to an edge, and some distributions crowd there.
-    return elements * slack > 1e-3
+    return elements * slack > _UNLIKELY
 
 
 def _roundoffs(run: Run) -> dict[float, int]:

@@ -23,7 +23,8 @@ from precaudit.records.ops import Phase, is_a_launch
 from precaudit.records.values import Kind, Observation
 
 _SMALLEST = 1e-6
-"""A result counts as at least this much of the largest of its kind."""
+"""A result counts as at least this much of the largest of its kind. Below that, fp32 sums that make the
+largest cannot tell it from zero."""
 SAME_FACTOR = 1e-9
 """Factors fitted to shadows are good to about 1e-13, and ratios of counts lie much further apart."""
 _LARGEST_COUNT = 1e4

@@ -9,7 +9,8 @@ from precaudit.diagnose.compare.match import gaps
 from precaudit.records.ops import OpRecord
 
 _NEAR = 1e-4
-"""Marks that are further apart than this, relative to their size, are not looked at."""
+"""Marks that are further apart than this, relative to their size, are not looked at. That only keeps the
+search short: the tolerance of a result with no digit right is a hundredth of it."""
 
 
 class MarkIndex:
@@ -41,8 +42,8 @@ class MarkIndex:
         )
 
     def _tolerance(self, x: OpRecord, y: OpRecord) -> float:
-        error = sum(min(op.total.rel, 1e6) for op in (x, y) if op.total)
-        return gaps.amplified(error) + 10 * gaps.FLOOR  # one projection says less than a whole sketch
+        amplified = sum(gaps.amplified_relative(op.total.rel) for op in (x, y) if op.total)
+        return amplified + 10 * gaps.FLOOR  # one projection says less than a whole sketch
 
 
 def is_conclusive(op: OpRecord) -> bool:

@@ -59,7 +59,7 @@ class BoundaryDiff:
 
     @property
     def tolerance(self) -> float:
-        return 2 * gaps.amplified(min(self.error, 1e6)) + _FLOOR
+        return 2 * gaps.amplified_relative(self.error) + _FLOOR  # `error` is the larger of two
 
     def gap(self, scale: float = 1.0) -> float:
         """Between the shadows, when b's gradients are `scale` times a's by design."""

@@ -1,17 +1,13 @@
 """Lining up calls of a language model by each token's context: the tokens of its document up to it.
 
-<<<<<<< HEAD
-A full pass, a pass with other padding and a step of cached decoding must agree wherever contexts are equal.
-
-Each position is compared where a run first computes it. Calls are lined up until the first optimizer step,
-and later if they take a mask, for up to 65,536 tokens in a call. A step with a backward pass keeps only a
-digest of each row, so it is lined up with other such steps, and not with decoding. Without a cache in either
-run the model may look ahead, so only rows with all the same tokens are lined up. Beam search reorders its
-cache, which is not followed.
-=======
 A full pass, a pass with other padding or packing, and a step of cached decoding must agree wherever contexts
 are equal.
->>>>>>> cc2c5ad (Line up packed rows, and a trainer's backward pass with its sampler)
+
+Each position is compared where a run first computes it. Calls are lined up until the first optimizer step,
+and later if they take a mask or position ids, for up to 65,536 tokens in a call. A step with a backward pass
+keeps only a digest of each document, so it is lined up with other such steps, and with the decoding that drew
+its very tokens. Without a cache in either run the model may look ahead, so only documents with all the same
+tokens are lined up. Beam search reorders its cache, which is not followed.
 """
 
 from collections import Counter, defaultdict

@@ -17,16 +17,34 @@ leaves a margin of 512 for the luck of the draw."""
 FLOOR = 1e-13
 """For a value whose real error is zero by luck: 512 roundings of fp64, the same margin, rounded up."""
 UNCLEAR = 8
-"""A gap up to this many tolerances is too close to call."""
+"""A gap up to this many tolerances is too close to call. The error that sets the tolerance is one draw too,
+and that of a single element falls this far below its usual size one time in ten."""
 _FAINT = 1 / 128
 """Four times the gap that healthy shadows are expected to show, without the margin of 512."""
 _UNCLEAR_IN_FP64 = 1e4
-"""An fp64 run equals its shadow, so nothing shows how much it amplifies rounding."""
+"""An fp64 run equals its shadow, so nothing shows how much it amplifies rounding. This times `FLOOR` is 1e-9,
+which leaves seven digits to cancel and is still a hundredth of one rounding to fp32."""
+_SKETCH_NOISE = 1e-12
+"""Sketches of equal bits differ only by the order of their own fp64 sums: far less than this."""
+_ROW_NOISE = 2e-15
+"""The same for a row's short sums, about ten roundings. One ULP of any format but fp64 moves them more."""
+_BLOWN_UP = 1e6
+"""A larger relative error says nothing about fp64. Amplified, this one already grants the whole value."""
+_SAME_SUM = 1e-10
+"""fp64 sums of the same elements in another order, with room for six digits to cancel."""
+_FITTED = 4
+"""Tolerances for a gap that is left by a factor fitted to another pair of shadows: both pairs' noise, with as
+much again to spare. This only names a cause."""
 
 
 def amplified(error: float) -> float:
     """How far fp64's own rounding may have moved the shadow of a value that has this real error."""
     return AMPLIFIED * error
+
+
+def amplified_relative(error: float) -> float:
+    """The same for a relative error, which has no limit where the true value is zero."""
+    return amplified(min(error, _BLOWN_UP))
 
 
 class Seal(Enum):
@@ -218,19 +236,18 @@ def between(a: Vector, b: Vector) -> Gap:
     if a.seal in (Seal.DIGESTS, Seal.ROWS):
         return _between_digests(a, b, same_bits)
     real, size = norm(a.real - b.real), max(norm(a.real), norm(b.real))
-    if a.digest is None:  # rows have no digest; one ULP of any format but fp64 shows in their sketches
-        same_bits = (
-            a.dtype == b.dtype and a.nonfinite[0] == b.nonfinite[0] and real <= (0 if wide else 2e-15) * size
-        )
-    # Sketches of equal bits differ only by the order of their own fp64 sums.
-    same_bits = same_bits and real <= 1e-12 * size
+    if a.digest is None:  # rows have no digest
+        noise = 0 if wide else _ROW_NOISE
+        same_bits = a.dtype == b.dtype and a.nonfinite[0] == b.nonfinite[0] and real <= noise * size
+    same_bits = same_bits and real <= _SKETCH_NOISE * size
     real = 0.0 if same_bits else real if a.nonfinite[0] == b.nonfinite[0] else math.inf
     if a.shadow is None or b.shadow is None:
         return Gap(real, None, (0, 0), size, same_bits, wide)
     shadow = norm(a.shadow - b.shadow) if a.nonfinite[1] == b.nonfinite[1] else math.inf
     errors = norm(a.real - a.shadow), norm(b.real - b.shadow)
     true_size = max(norm(a.shadow), norm(b.shadow))
-    # A real value that has blown up says nothing about fp64, and must not excuse a gap as large as the value.
+    # Where the true value is zero, the real one is 2^29 or more times its shadow, which is fp64's noise. Far
+    # beyond that it has blown up, which says nothing about fp64.
     errors = min(errors[0], 1e12 * true_size), min(errors[1], 1e12 * true_size)
     wide = wide and not any(errors)
     return Gap(real, shadow, errors, true_size, same_bits, wide)
@@ -292,8 +309,7 @@ def relation(a: Sequence[Observation], b: Sequence[Observation]) -> Relation:
             distance = 0.0  # it is not known, so it may be that of the formats
         if distance < max((_COARSENESS.get(name, 0) for name in narrow), default=0):
             return Relation.NEAR
-    # fp64 sums of the same elements in another order, with room for six digits to cancel.
-    same_sum = x.total and y.total and math.isclose(x.total, y.total, rel_tol=1e-10)
+    same_sum = x.total and y.total and math.isclose(x.total, y.total, rel_tol=_SAME_SUM)
     # The sum is of the real values, and a starting value's bag of its shadow.
     same_bag = (a[0].kind is Kind.START or x.sealed or y.sealed) and x.bag and x.bag == y.bag
     if x.numel == y.numel and (same_sum or same_bag):
@@ -318,4 +334,8 @@ def factor(a: Array, b: Array) -> float:
 
 def is_scaled(a: Vector, b: Vector, by: float, gap: Gap) -> bool:
     """Whether b's shadow is a's times a fitted factor. The factor's own noise needs more room."""
-    return math.isfinite(by) and by != 0 and norm(by * a.true - b.true) <= 4 * gap.tolerance * max(1, abs(by))
+    return (
+        math.isfinite(by)
+        and by != 0
+        and norm(by * a.true - b.true) <= _FITTED * gap.tolerance * max(1, abs(by))
+    )

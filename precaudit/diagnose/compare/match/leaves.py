@@ -18,7 +18,8 @@ Content = tuple[int, int]
 """A number of elements, and their hash in any order."""
 
 _NEIGHBOURS, _MOST_PIECES = 8, 4
-"""Tensors that get fused belong to one layer, so they are registered near each other."""
+"""Tensors that get fused belong to one layer, so they are registered near each other: q, k and v
+with their biases lie within six places. A wider search only costs time, since a hash confirms each find."""
 
 
 class Group(NamedTuple):
@@ -32,6 +33,7 @@ def is_recomputed(x: Value, y: Value) -> bool:
     """Whether two small fp32 tensors differ, but only in their last bits, as two formulas' results do."""
     if x.shadow is None or y.shadow is None or not gaps.comparable(x, y) or x.numel > WHOLE:
         return False
+    # A power and a division in each formula make up to four roundings between them.
     close = np.allclose(x.shadow, y.shadow, rtol=4 * FP32.eps, atol=0)
     return close and not np.array_equal(x.shadow, y.shadow) and "float32" in set(x.fits) & set(y.fits)
 

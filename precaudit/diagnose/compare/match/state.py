@@ -74,8 +74,8 @@ class _Side:
 
     def is_final(self, whole: Whole, start: Placed) -> bool:
         """Whether a gradient is the one that counts. With a sharded optimizer, `.grad` is only scratch."""
-        if self.run.ranks == 1:
-            return True
+        if self.run.ranks == 1 or self.run.own_only or self.run.summarised(self.step):
+            return True  # nothing is sharded, or no graph could show it
         if start.summed and not whole.seen:
             return False  # a bias that one rank holds for all may be frozen at zero on the others
         plain = [self.run.refs(piece.seen) for piece in whole.pieces if not piece.value.sharded]

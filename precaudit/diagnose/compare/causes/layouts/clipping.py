@@ -58,4 +58,5 @@ def _one_factor_on_each_rank(view: View) -> bool:
         for pair in result.fit.pairs if result.fit and not noise else ():
             if len(seen := pair[view.index].seen) == 1:
                 factors[seen[0].site.rank].append(factor_between(*pair, result) or math.nan)
+    # Looser than for one fitted factor, since the smallest gradients are mostly noise.
     return all(math.isclose(x, found[0], rel_tol=1e-6) for found in factors.values() for x in found)
