@@ -9,8 +9,8 @@ What is left:
   elements, and at most four. Of a larger tensor, digests and four combinations.
 - Of an argument of over 16 elements, also its norm and two more combinations, by which a shard is placed.
 - Of each row, digests. That of a label depends on its row of features too.
-- Of the tokens of a training step, one digest for each row, and where its padding is. In a step without a
-  backward pass, one for each token and each `torch.cat` of them, by which decoding is lined up.
+- Of the tokens of a training step, one digest for each row or packed document, and where its padding is.
+  In a step without a backward pass, one for each token and each `torch.cat` of them, which line up decoding.
 - Of a guard's incident, which is never lined up, nothing by row or by token.
 
 The index of an op's worst element is often a token or a label, so a file has it only for a suspect kernel.
