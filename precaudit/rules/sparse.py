@@ -5,16 +5,20 @@ An op on sparse tensors is audited as an op on those parts, which its reference 
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from precaudit import _torch
 from precaudit.rules.call import Call, tensors_in
-from precaudit.rules.registry import Rule, register
+from precaudit.rules.registry import Rule, Unsupported, register
 
 _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
+_GIVEN = WeakIdKeyDictionary()
+"""The parts that stand for an op's sparse arguments."""
 
 
 def is_sparse(tensor: Tensor) -> bool:
@@ -23,7 +27,7 @@ def is_sparse(tensor: Tensor) -> bool:
     )
 
 
-def _parts(tensor: Tensor) -> list[Tensor]:
+def parts(tensor: Tensor) -> list[Tensor]:
     """The values, and then the indices."""
     with _torch.unobserved():
         if tensor.is_sparse:
@@ -45,12 +49,12 @@ def _assembler(like: Tensor) -> Callable[..., Tensor]:
 
 def _exposed(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
     """The parts of sparse results, but for those that are only an argument's memory."""
-    given, found = set(map(_torch.storage_id, call.tensors())), {}
+    given, found = {_torch.storage_id(t) for t in call.tensors() if not is_sparse(t)}, {}
     for name, result in results.items():
         if not is_sparse(result):
             found[name] = result
             continue
-        for suffix, part in zip(("", " indices", " inner indices"), _parts(result), strict=False):
+        for suffix, part in zip(("", " indices", " inner indices"), parts(result), strict=False):
             if _torch.storage_id(part) not in given:
                 found[name + suffix] = part
     return found
@@ -61,6 +65,15 @@ def _reference(assemblers: dict[str, Callable[..., Tensor]], call: Call) -> Any:
         return call.replace(**{name: assemble(*call[name]) for name, assemble in assemblers.items()}).run()
 
 
+def _refuse(call: Call) -> Call:
+    raise Unsupported("it writes to a sparse tensor, which has no shadow from then on")
+
+
+_WRITING = Rule(resolve=_refuse, exposes=_exposed)
+"""A write gives a sparse tensor new parts, of sizes that are not known beforehand. They are exposed all the
+same, or they would pass for exact data from before the trace."""
+
+
 def as_dense(call: Call) -> tuple[Call, Rule] | None:
     """The call on the parts of its sparse arguments, and its rule. None if it cannot be audited so."""
     arguments = {name: call.args.get(name) for name in call.op.tensors}
@@ -68,15 +81,30 @@ def as_dense(call: Call) -> tuple[Call, Rule] | None:
         name: value for name, value in arguments.items() if isinstance(value, Tensor) and is_sparse(value)
     }
     others = tensors_in([value for name, value in arguments.items() if name not in sparse])
-    # A write gives a sparse tensor new parts, of sizes that are not known beforehand.
-    is_written = any(name in call.op.written for name in sparse)
-    if call.op.namespace != "aten" or is_written or not all(map(_torch.has_memory, others)):
+    if call.op.namespace != "aten" or not all(map(_torch.has_memory, others)):
         return None
+    if any(name in call.op.written for name in sparse):
+        return call, _WRITING
     reference = partial(_reference, {name: _assembler(tensor) for name, tensor in sparse.items()})
     unscaled = ("self",) if call.args.get("beta") == 0 and "self" not in sparse else ()
     # The shadow takes the real indices, which say how many values there are.
     rule = Rule(reference, exposes=_exposed, sets_shape=tuple(sparse), overwrites=unscaled)
-    return call.replace(**{name: _parts(tensor) for name, tensor in sparse.items()}), rule
+    given = {name: parts(tensor) for name, tensor in sparse.items()}
+    for part in chain(*given.values()):
+        _GIVEN[part] = None
+    return call.replace(**given), rule
+
+
+def is_part(tensor: Tensor) -> bool:
+    """The rest of its storage means nothing: `coalesce` leaves the duplicates' room uninitialised."""
+    return tensor in _GIVEN
+
+
+def to_dense(like: Tensor, values: Tensor, *indices: Tensor) -> Tensor:
+    with _torch.below_autograd():
+        assembled = _assembler(like)(values, *(index.to(values.device) for index in indices))
+        # Without `coalesce`, a GPU adds duplicates in an order that changes from run to run.
+        return (assembled.coalesce() if assembled.is_sparse else assembled).to_dense()
 
 
 def exposes_parts(rule: Rule) -> bool:

@@ -60,3 +60,34 @@ def test_learned_edge_weights_get_their_gradients_shadow():
     assert (
         not run.unaudited and 0 < run.ops[-1].total.rel < 1e-5 and gap(found, gradient(torch.float64)) < 1e-6
     )
+
+
+def test_the_room_that_coalesce_leaves_unused_is_no_data():
+    def traced(leftover, transposed):
+        edges = LINKS.nonzero().T.repeat(1, 2)
+        adjacency = torch.sparse_coo_tensor(edges, torch.ones(edges.shape[1]), LINKS.shape).coalesce()
+        torch.empty(0).set_(adjacency.values().untyped_storage())[len(adjacency.values()) :] = leftover
+        return step(lambda _, x: (adjacency.t() if transposed else adjacency) @ x)[0]
+
+    diff = precaudit.compare(traced(1.0, False), traced(2.0, True))
+    assert (diff.verdict, diff.origin.op) == ("different_math", "aten.t")
+
+
+def embedded(*, sparse, parts=1, factor=1.0):
+    torch.manual_seed(0)
+    model = torch.nn.Embedding(16, 8, sparse=sparse)
+    with precaudit.trace(model, quiet=True) as run:
+        for ids in torch.randint(16, (64,)).chunk(parts):
+            model(ids).sin().sum().mul(factor).backward()
+    return run
+
+
+def test_a_sparse_gradient_is_compared_with_the_dense_one():
+    dense = embedded(sparse=False)
+    assert precaudit.compare(dense, embedded(sparse=True)).verdict in ("identical", "reduction_order")
+    assert precaudit.compare(dense, embedded(sparse=True, factor=1.001)).verdict == "different_math"
+
+
+def test_a_write_to_a_sparse_gradient_leaves_the_verdict_open():
+    diff = precaudit.compare(embedded(sparse=False), embedded(sparse=True, parts=3))
+    assert (diff.verdict, diff.origin.op) == ("undetermined", "aten.add_")

@@ -20,6 +20,7 @@ from precaudit.records.graph import Role
 from precaudit.records.ops import Phase, Site
 from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Observation
+from precaudit.rules import sparse
 
 _EARLY_CALLS = 16
 """Padding shows in the first calls of a model. Later in a decoding loop, only the last token is new."""
@@ -61,6 +62,14 @@ class Observer:
         self, kind: Kind, name: str, tensor: Tensor, site: Site, call: int = 0, **options: Any
     ) -> None:
         local, index = _torch.local_part(tensor)
+        scattered = None
+        # Only the gradient of a dense parameter is sure to fit into memory when it is dense itself.
+        if (
+            kind is Kind.GRADIENT
+            and sparse.is_sparse(local)
+            and not sparse.is_sparse(options.get("weights", local))
+        ):
+            scattered, (local, *indices) = local, sparse.parts(local)
         if not _torch.has_memory(local):
             if not _torch.is_lazy(local):
                 self.builder.unaudited(site, f"{kind} {name} is not a dense tensor, so it cannot be compared")
@@ -71,6 +80,9 @@ class Observer:
             return
         state = self.provenance.read(local, site)
         shadow, node, taint = self.provenance.resident(local, state), state.node, state.taint
+        if scattered is not None:
+            local = sparse.to_dense(scattered, local, *indices)
+            shadow = None if shadow is None else sparse.to_dense(scattered, shadow.double(), *indices)
         if not local.is_cpu and self.provenance.memory.devices.lack_fp64(
             [local]
         ):  # summaries are made in fp64

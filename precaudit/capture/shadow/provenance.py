@@ -18,6 +18,7 @@ from precaudit.records.graph import Argument, Node, Role, Taint
 from precaudit.records.ops import Phase, Site
 from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Observation
+from precaudit.rules import sparse
 
 _LARGEST_SOURCE = 1 << 27
 """Of a storage with more bytes than this, only the part that is read first is summarised."""
@@ -177,7 +178,11 @@ class Provenance:
         if tensor.dtype is torch.uint8 and site.op == "aten._local_scalar_dense":
             return  # `torch.asarray` looks at a byte of a loaded buffer, whose real dtype is yet to be seen
         whole = tensor
-        if not memory.covers(tensor, state) and state.nbytes <= _LARGEST_SOURCE:
+        if (
+            not memory.covers(tensor, state)
+            and state.nbytes <= _LARGEST_SOURCE
+            and not sparse.is_part(tensor)
+        ):
             whole = memory.whole_storage(state, tensor.dtype)
         site = altered(site, op="source")
         label = self.labels.get(state, "out")
