@@ -146,3 +146,13 @@ def test_a_running_sum_and_a_cancelling_formula_are_not_called_bugs():
     small = rows[:32] / 100
     ported = 2 / (1 + np.exp(-2 * small.numpy())) - 1
     assert precaudit.check_outputs(torch.tanh, small, ported).verdict == "undetermined"
+
+
+def test_a_model_that_autocast_does_not_reach_gives_no_yardstick():
+    model = net()
+    theirs = copy.deepcopy(model).bfloat16()(X.bfloat16()).detach().float()
+    diff = precaudit.check_outputs(
+        torch.autocast("cpu", enabled=False)(model.forward), X, theirs, mode="bf16"
+    )
+    assert diff.verdict == "undetermined" and "no op of the model ran in bf16" in diff.summary
+    assert precaudit.check_outputs(model, X, theirs, mode="bf16").verdict == "reduced_precision"

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from precaudit.diagnose.compare.decide import decide_by_magnitude
-from precaudit.numerics.formats import FP32
+from precaudit.numerics.formats import FP32, get_format
 from precaudit.records.comparison import EQUIVALENT, Basis, ComparisonRecord, ValueGap, Verdict
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
@@ -22,6 +23,11 @@ _WEAKER = (
     "This rests on the size of the error alone, which is weaker evidence than a shadow's: nothing inside the "
     "other runtime was seen."
 )
+
+
+class _Blind(NamedTuple):
+    reason: str
+    remedy: str = "Put the model in eval mode, or give an array from before that point."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +73,8 @@ def compare(
     skipped: Sequence[str],
 ) -> ComparisonRecord:
     """`narrower` gives the same measurements in other modes, and is read only if it is needed."""
-    blind = _why_blind(trace, results)
     beyond = [result for result in results if result.excess > FEW]
+    blind = _why_blind(trace, results) or (_not_in_mode(trace, mode) if beyond else None)
     longest_sum = max((op.bound.terms for op in trace.ops if op.bound), default=1)
     far = [result for result in beyond if result.is_far(longest_sum)]
     verdict = decide_by_magnitude(
@@ -100,15 +106,28 @@ def compare(
     )
 
 
-def _why_blind(trace: TraceRecord, results: Sequence[Measured]) -> str | None:
+def _why_blind(trace: TraceRecord, results: Sequence[Measured]) -> _Blind | None:
     """Why PyTorch's own error says nothing about another runtime's."""
     if draw := next((node for node in trace.nodes.values() if node.role is Role.DRAW), None):
-        return f"the model draws random numbers in {draw.site.op}, which another runtime draws otherwise"
+        return _Blind(
+            f"the model draws random numbers in {draw.site.op}, which another runtime draws otherwise"
+        )
     if trace.unaudited:
-        return f"{trace.unaudited[0].site.op} has no shadow: {trace.unaudited[0].reason}"
+        return _Blind(f"{trace.unaudited[0].site.op} has no shadow: {trace.unaudited[0].reason}")
     if lost := next((result for result in results if result.yardstick > _NO_DIGITS * result.size), None):
-        return f"PyTorch's own {lost.name} is off by {_ratio(lost.yardstick, lost.size):.0%}"
+        return _Blind(f"PyTorch's own {lost.name} is off by {_ratio(lost.yardstick, lost.size):.0%}")
     return None
+
+
+def _not_in_mode(trace: TraceRecord, mode: str) -> _Blind | None:
+    """Autocast does nothing to a model that switches it off, is in fp64, or has no products."""
+    wanted = get_format(mode).precision
+    if mode not in ("fp16", "bf16") or any(get_format(op.dtype).precision <= wanted for op in trace.ops):
+        return None
+    return _Blind(
+        f"no op of the model ran in {mode} under autocast, so PyTorch's own error in {mode} is not known",
+        f"Take out any torch.autocast(enabled=False), or cast the model and its batch to {mode}.",
+    )
 
 
 def _explaining(narrower: Iterable[tuple[str, Sequence[Measured]]]) -> str | None:
@@ -139,11 +158,13 @@ def _behind(trace: TraceRecord, module: str | None) -> set[int]:
     return found.intersection(computing)
 
 
-def _summary(verdict: Verdict, worst: Measured, mode: str, blind: str | None, explaining: str | None) -> str:
+def _summary(
+    verdict: Verdict, worst: Measured, mode: str, blind: _Blind | None, explaining: str | None
+) -> str:
     if verdict is Verdict.IDENTICAL:
         return "Identical: every array has the values that PyTorch gives."
     if blind:
-        return f"Undetermined: {blind}."
+        return f"Undetermined: {blind.reason}."
     times = f"{worst.excess:.1f}" if worst.excess < 10 else f"{worst.excess:,.0f}"
     size = f"the error of {worst.name} is {times} times PyTorch's own in {mode}"
     if math.isinf(worst.error):
@@ -168,9 +189,9 @@ def _where(worst: Measured) -> Iterator[str]:
         yield f"{worst.beyond:,} of its {worst.elements:,} elements are beyond rounding: at {indices}{more}."
 
 
-def _remedy(worst: Measured, blind: str | None, explaining: str | None) -> str:
+def _remedy(worst: Measured, blind: _Blind | None, explaining: str | None) -> str:
     if blind:
-        return "Put the model in eval mode, or give an array from before that point."
+        return blind.remedy
     steps = []
     if explaining:
         names = "TF32 or fp16" if explaining == "tf32" else explaining
