@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
@@ -214,15 +215,17 @@ torch.save(model.state_dict(), "final.pt")
 """
 
 
-# Python's own hook passes over a thread's `SystemExit`.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("source", [IN_A_THREAD.replace("range(3)", "range(10**6)"), IN_A_POOL])
 @pytest.mark.parametrize("window", [(), ("--start", "1")])
-def test_steps_ends_a_script_that_trains_in_a_thread_before_it_saves_anything(source, window, capsys):
+def test_steps_ends_a_script_that_trains_in_a_thread_before_it_saves_anything(
+    source, window, capsys, monkeypatch
+):
+    monkeypatch.setattr("threading.excepthook", threading.__excepthook__)
     trace = run(*window, "--steps", "1", script(source))
     assert sum(step.traced for step in trace.record.steps) == 1
     assert not Path("final.pt").exists()
-    assert "ended the script" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "ended the script" in said and "Traceback" not in said
 
 
 def test_a_thread_runs_on_if_the_main_one_cannot_be_ended(capsys, monkeypatch):

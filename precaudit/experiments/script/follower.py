@@ -160,9 +160,11 @@ class Follower:
 
     def _end_script_if_enough(self) -> None:
         if self.enough and self.ends_script:
-            self.ends_script = threading.current_thread() is threading.main_thread() or self._main.end()
+            is_main = threading.current_thread() is threading.main_thread()
+            self.ends_script = is_main or self._main.end()
             if self.ends_script:
-                raise Enough(0)
+                # Python prints a thread's traceback even for a subclass of `SystemExit`.
+                raise Enough(0) if is_main else SystemExit(0)
 
     def _is_outermost(self) -> bool:
         return not self._inside and threading.get_ident() == self._thread and _torch.graph_task() == -1
