@@ -4,6 +4,7 @@ import array
 import collections
 import dataclasses
 import functools
+import importlib
 import itertools
 import random
 import threading
@@ -387,3 +388,16 @@ def test_a_sweep_leaves_the_state_of_its_loss():
     step = in_a_closure()
     precaudit.sweep(nn.Linear(6, 1), X, lambda model, x: model(x).sum() * step(), modes=["bf16"])
     assert step() == 1
+
+
+def test_a_library_does_not_lead_into_another_through_a_bound_method(tmp_path, monkeypatch):
+    """As PEFT imports the Hub's functions, which are methods of a client with an open connection."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "a_hub.py").write_text(
+        "class Client:\n    def fetch(self):\n        return next(self.stream)\n"
+        "client = Client()\nclient.stream, fetch = iter(range(3)), client.fetch\n"
+    )
+    (folder / "an_adapter.py").write_text("from a_hub import fetch\ndef load():\n    return fetch()\n")
+    monkeypatch.syspath_prepend(folder)
+    assert not State([importlib.import_module("an_adapter").load]).one_way
+    assert State([importlib.import_module("a_hub").fetch]).one_way

@@ -211,7 +211,7 @@ def _slots(kind: type) -> dict[str, MemberDescriptorType]:
 def _leads_to(home: str, value: Any) -> bool:
     """Whether to follow a global of the module `home`."""
     kind = type(value)
-    if not issubclass(kind, (FunctionType, _CACHE, type, ModuleType)) or not _is_installed(home):
+    if not issubclass(kind, (FunctionType, MethodType, _CACHE, type, ModuleType)) or not _is_installed(home):
         return True
     theirs = str(vars(value).get("__name__") if issubclass(kind, ModuleType) else value.__module__)
     return theirs.partition(".")[0] in (home.partition(".")[0], "torch") or not _is_installed(theirs)
