@@ -29,6 +29,7 @@ from precaudit.capture.reference.packing import Packing
 from precaudit.capture.reference.restorer import Restorer
 from precaudit.capture.regions.dynamo import CompiledGraphs
 from precaudit.capture.regions.kernels import CustomKernels
+from precaudit.capture.scan import waves
 from precaudit.capture.scan.twins import Twins
 from precaudit.capture.shadow import host_reads, memory, steering
 from precaudit.capture.shadow.provenance import Provenance
@@ -170,6 +171,8 @@ class Session:
         self.mode.open, _active = False, None
         self.provenance.memory.devices.finish()
         self.provenance.memory.clear()
+        if self.provenance.memory.devices.used:
+            waves.table.cache_clear()  # which may take megabytes of a device
         self.observer.locator.end()
 
     def record(self) -> TraceRecord:

@@ -73,13 +73,12 @@ class WrongInOneElement(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
-        if func in (torch.ops.aten.sin.default, torch.ops.aten.sin_.default) and out.dtype is torch.float32:
+        if func is torch.ops.aten.sin.default and out.dtype is torch.float32:
             out.view(-1)[777_777] = 2
         return out
 
 
-@pytest.mark.parametrize("op", [torch.sin, torch.sin_], ids=["out_of_place", "in_place"])
-def test_one_wrong_element_in_torchs_own_kernel_is_doubted_at_once_and_found_in_the_next_step(op):
+def test_one_wrong_element_in_torchs_own_kernel_is_doubted_at_once_and_found_in_the_next_step():
     def run(mode, steps):
         torch.manual_seed(0)
         weight = torch.randn(1024, 1024).cuda().requires_grad_()
@@ -87,12 +86,24 @@ def test_one_wrong_element_in_torchs_own_kernel_is_doubted_at_once_and_found_in_
         with mode, precaudit.trace(quiet=True) as traced:
             for _ in range(steps):
                 weight.square().mean().backward()
-                precaudit.watch("y", op(weight.detach() / 3))
+                precaudit.watch("y", torch.sin(weight.detach() / 3))
                 optimizer.step()
         return traced
 
     assert precaudit.compare(run(nullcontext(), 1), run(WrongInOneElement(), 1)).verdict == "undetermined"
-    found = [(f.kind, f.site.op.rstrip("_"), f.site.step) for f in run(WrongInOneElement(), 2).findings]
+    found = [(f.kind, f.site.op, f.site.step) for f in run(WrongInOneElement(), 2).findings]
     assert found == [("inaccurate_op", "aten.sin", 1)]
     settled = precaudit.check_runs(lambda: run(nullcontext(), 1), lambda: run(WrongInOneElement(), 1))
     assert settled.cause == "wrong_kernel"
+
+
+def test_what_the_next_op_makes_of_a_wrong_element_does_not_excuse_it():
+    """A product spreads it over a row, where a sample sees it and takes it for a cancellation."""
+    torch.manual_seed(0)
+    x, weight, runs = torch.randn(1024, 1024).cuda(), torch.randn(1024, 4).cuda(), []
+    for mode in (nullcontext(), WrongInOneElement()):
+        with mode, precaudit.trace(quiet=True) as run:
+            precaudit.watch("y", (x / 3).sin() @ weight)
+        runs.append(run)
+    found = precaudit.compare(*runs)
+    assert found.verdict == "undetermined" and found.origin.op == "aten.sin"

@@ -108,7 +108,7 @@ def convolutional(gelu="none"):
 
 def step(model, batch, loss_fn, dtype):
     torch.manual_seed(1)
-    train(model, batch, loss_fn, dtype=dtype, optimizer=torch.optim.AdamW(model.parameters(), foreach=True))
+    train(model, batch, loss_fn, dtype=dtype, optimizer=torch.optim.AdamW(model.parameters(), fused=True))
 
 
 def within(limit, build, dtype=None, gelu="none"):
@@ -138,7 +138,7 @@ LIMITS = {
 @pytest.mark.parametrize("build", [language_model, convolutional])
 def test_a_full_device_changes_no_verdict(build, limit):
     roomy, full = within("none", build), within(limit, build)
-    narrow, changed = within(limit, build, torch.bfloat16), within(limit, build, gelu="tanh")
+    narrow, changed = within(limit, build, torch.float16), within(limit, build, gelu="tanh")
     assert not reasons(full) + reasons(narrow) + reasons(changed)
     assert [op.total.rel for op in full.ops] == pytest.approx(
         [op.total.rel for op in roomy.ops], rel=1e-4, abs=1e-12
@@ -187,3 +187,29 @@ def test_a_weight_keeps_its_shadow_if_room_is_made_just_before_its_update():
     with MakingRoom(), precaudit.trace(quiet=True) as run:
         weight.exp()  # which leaves a shadow that equals the real values
         assert run.shadow(weight.add_(0.1)).equal(before + 0.1)
+
+
+CALLS = [0]
+
+
+@torch.library.custom_op("memory_tests::with_scratch", mutates_args=())
+def with_scratch(x: torch.Tensor) -> torch.Tensor:
+    CALLS[0] += 1
+    torch.empty(SCRATCH, dtype=torch.uint8, device=x.device)
+    return x * 3
+
+
+SCRATCH = 6 << 20
+
+
+@standin_only
+def test_another_librarys_op_starts_again_from_the_state_that_it_had():
+    x, CALLS[0] = torch.randn(1 << 18, device="cuda"), 0
+    gc.collect()
+    with (
+        standin.memory_of(torch.cuda.memory_allocated() + SCRATCH + 3 * x.nbytes),
+        precaudit.trace(quiet=True) as run,
+    ):
+        y = x / 3
+        z = with_scratch(y[:8])
+    assert CALLS == [1] and z.equal(y[:8] * 3) and not reasons(run)

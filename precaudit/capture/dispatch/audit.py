@@ -1,6 +1,5 @@
 """Auditing one call of an op: its shadow, its own error and its nodes. `finish` tells the whole story."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from precaudit.capture.shadow import following, memory, steering
 from precaudit.capture.shadow.host_reads import HostReads, Returned
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import REINTERPRETED, Provenance
-from precaudit.capture.shadow.replay import Operands, Replay
+from precaudit.capture.shadow.replay import Replay
 from precaudit.records.graph import Role, Taint
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, is_inexact
@@ -51,8 +50,8 @@ class Audit:
     following: "following.Following | None" = None
     patching = False
     """It fills part of a new tensor. The rest is whatever was in memory, so the result gets no record."""
-    reshaped = False
-    """Steering replaced its results, so nothing is left of the kernel's work to measure."""
+    is_lost = False
+    """The kernel's work cannot be measured: steering replaced its results, or its lists overlap."""
     asked: Call | None = None
     """If the user asked to keep this call: with copies of its inputs, should it change any."""
     _updates = False
@@ -173,7 +172,7 @@ class Audit:
             return self._leave_for_python(returned)
         if self.steered and not self.exact and "self" in rule.sets_shape and not plan.written:
             shadows = reference.run_wide(self._new_replay().widened(), rule, results, shadow=True)
-            self.reshaped = steering.reshape(results, shadows)
+            self.is_lost = steering.reshape(results, shadows)
         if rule.resolve and rule.moves and not plan.operands.on_cpu:
             _await_copy(resolved, results)
         if rule.drawn:
@@ -183,7 +182,7 @@ class Audit:
 
         # The op on the real inputs in fp64, for a sample. Mostly this only copies, and runs at the flush.
         own = None
-        if outcome.recorded and not (self.patching or self.reshaped):
+        if outcome.recorded and not (self.patching or self.is_lost):
             own = self.own or self._new_own(outcome, results)
             own.evaluate(results, outcome.recorded, self._updates)
 
@@ -301,7 +300,7 @@ class Audit:
         if output.has_notes:
             notes.values(builder, key, output, self.call, self.rule, real, returned)
         if output.is_chosen and name in shadows:
-            judged = not (output.is_inexact or self.reshaped or forced)
+            judged = not (output.is_inexact or self.is_lost or forced)
             self._chose_wrongly |= notes.choices(
                 builder, key, self.call, self.rule, results, name, shadows[name], judged
             )
@@ -343,30 +342,6 @@ class Audit:
         """Free the copies that were prepared. All that is left to do is to `resync`."""
         self.own = self.replay = self.following = self.asked = None
         self.failure = reason
-
-
-def replay_together(call: Call, audits: Sequence[Audit]) -> None:
-    """For an op that changes lists of tensors, with an audit for each position: run its shadow op whole.
-
-    That is one kernel for all of them. Where it cannot be done, each audit runs its own.
-    """
-    rule, room = audits[0].rule, audits[0].provenance.room
-    if not call.op.written or call.op.outs or rule.moves or "scalars" in call.op.tensors:
-        return
-    states: dict[int, StorageState] = {}
-    for audit in audits:
-        replay = audit.replay
-        if audit.failure or audit.following or replay is None or replay.returned:
-            return
-        states.update(zip(map(id, audit.call.tensors()), audit.states, strict=True))
-    given = list(map(states.__getitem__, map(id, call.tensors())))
-    try:
-        wide = Replay(call, rule, Operands(call, rule), given, room, None).widened()
-    except torch.OutOfMemoryError:
-        return
-    rule.reference(wide)
-    for audit in audits:
-        audit.replayed = True
 
 
 def _await_copy(call: Call, results: Results) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from precaudit import _torch
 from precaudit.capture.devices.streams import capturing
-from precaudit.capture.dispatch import other_paths, retry
-from precaudit.capture.dispatch.audit import Audit, replay_together
+from precaudit.capture.dispatch import lists, other_paths, retry
+from precaudit.capture.dispatch.audit import Audit
 from precaudit.capture.dispatch.flatten import Flattening
 from precaudit.capture.dispatch.inside import look_inside
 from precaudit.capture.intercept import op_info
@@ -40,6 +40,7 @@ _NOT_DENSE = "it writes to a sparse tensor, or works on nested, quantized or oth
 _NO_KERNEL = f"{UNKNOWN_TORCH}: this op's kernel was not found, so the ops inside it are not seen"
 _MUL, _RECORD_STREAM = torch.ops.aten.mul.Tensor, torch.ops.aten.record_stream.default
 _ONES_LIKE = torch.ops.aten.ones_like.default
+_RESIZING = "resize_", "resize_as_"
 _NUMBERS = frozenset((bool, int, float, complex))
 
 
@@ -101,6 +102,8 @@ class Tracer(_torch.QuickMode):
                 self.locator.place()
             if func is _RECORD_STREAM and _torch.has_memory(args[0]):
                 self._record_stream(*args)
+            if info.op.base in _RESIZING:
+                return self._run_with_room(info, args, kwargs)
             return func(*args, **kwargs)
         if capturing():  # whatever was launched now would become a part of the user's graph
             self.builder.unaudited(self.builder.site("CUDAGraph.capture", self.locator.place()), IN_A_GRAPH)
@@ -220,7 +223,11 @@ class Tracer(_torch.QuickMode):
 
     def _finish(self, audits: list[Audit], call: Call, returned: Any, drawing: bool) -> None:
         """There is one audit, or one for each position in an op's lists. Each either finishes or resyncs."""
-        failed_together = _failure(replay_together, call, audits) if len(audits) > 1 else None
+        failed_together = None
+        if len(audits) > 1 and call.op.written:
+            failed_together = _failure(lists.skip_overlapping, audits) or _failure(
+                lists.replay_whole, call, audits
+            )
         for i, audit in enumerate(audits):
             own = returned[i : i + 1] if audit.rule.split and returned is not None else returned
             failure = audit.failure or failed_together
@@ -272,9 +279,8 @@ class Tracer(_torch.QuickMode):
                 if not self.provenance.make_room(site, self.provenance.room.spill):
                     for audit in audits:
                         audit.drop(NO_ROOM)
-                repeatable = retry.can_repeat(
-                    Call.bind(info.op.func, args, kwargs), info.rule, self.provenance
-                )
+                call = audits[0].call if len(audits) == 1 else Call.of(info.op, args, kwargs)
+                repeatable = retry.made_repeatable(call, info.rule, self.provenance)
                 self.builder.flush()
             if not repeatable:
                 raise

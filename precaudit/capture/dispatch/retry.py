@@ -8,14 +8,20 @@ import torch
 
 from precaudit import _torch
 from precaudit.capture.shadow.provenance import Provenance
-from precaudit.rules.call import Call, tensors_in
+from precaudit.rules.call import BEFORE, Call, tensors_in
 from precaudit.rules.registry import Rule
 
 
-def can_repeat(call: Call, rule: Rule, provenance: Provenance) -> bool:
-    """An op that changes its inputs may have changed some before it failed."""
+def made_repeatable(call: Call, rule: Rule, provenance: Provenance) -> bool:
+    """Whether the op can start again. One that changes its inputs may have changed some before it failed."""
     op = call.op
-    if op.namespace != "aten" or not (op.base == "copy_" or op.written == op.outs):
+    if op.namespace != "aten":
+        before = call.args.get(BEFORE)
+        if before is None or before.one_way or op.written:
+            return False
+        before.restore()  # whatever its Python has counted or drawn so far
+        return True
+    if op.base not in ("copy_", "resize_", "resize_as_") and op.written != op.outs:
         return False
     # BatchNorm allocates a large result. Its running statistics are changed as a whole, so a look shows it.
     statistics = tensors_in([call.args.get(name) for name in rule.undeclared(call)])

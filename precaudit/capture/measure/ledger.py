@@ -1,6 +1,7 @@
 """The measurements that wait for a flush, which turns them all into records at once."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,8 @@ class Ledger:
         self.staging, self.scanner, self._unaudited = staging, Scanner(twins, staging), unaudited
         self.unexplained: set[Any] = set()
         """The places at which an error has jumped on a GPU, when it was too late to look closer."""
+        self._looked_at: set[Any] = set()
+        """Those that have had their closer look since. Healthy ops amplify errors in every step."""
         self.clear()
 
     def clear(self) -> None:
@@ -95,6 +98,10 @@ class Ledger:
 
     def _tally(self, samples: list[Sample]) -> list[OpRecord]:
         try:
+            with suppress(torch.OutOfMemoryError):
+                return tally(samples)
+            for sample in samples:
+                sample.rows = sample.rows.cpu()
             return tally(samples)
         except Exception as error:
             for sample in samples:
@@ -108,9 +115,11 @@ class Ledger:
                 notes.append((sample.node, "largest", sample.whole.largest))
                 if sample.remeasured:
                     notes.append((sample.node, "remeasured", True))
+                    self._looked_at.add(sample.site.place)
                 elif has_jumped(sample):
                     notes.append((sample.node, "unexplained", True))
                     self.unexplained.add(sample.site.place)
+        self.unexplained -= self._looked_at
         return notes
 
 

@@ -113,8 +113,8 @@ def _can_be_joined(call: Call, rule: Rule, results: Results) -> bool:
     result = next(iter(results.values()), operands[0])
     if result.dtype not in _JOINED or not result.numel() or len(results) > 1:
         return False
-    if rule.split and any(isinstance(value, Tensor) for value in call.args.values()):
-        return False  # beside lists, a tensor stands for one number
+    if "value" in call.op.tensors or (rule.split and any(isinstance(x, Tensor) for x in call.args.values())):
+        return False  # as a fill or beside lists, a tensor stands for one number
     for operand in operands:
         is_a_number = operand.ndim == 0 < result.ndim  # which some ops take in no other shape
         if is_a_number or operand.ndim > result.ndim or operand.device != result.device:

@@ -1,7 +1,7 @@
 """Measuring one call's own error: a sample, a scan of all elements, and a closer look if they differ."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
@@ -40,9 +40,10 @@ class OwnError:
         """Without `look_inside` there is no shadow."""
         self.setup, self.call, self.ledger, self.look_inside = setup, call, ledger, look_inside
         self.site, self.measurement = site, Measurement(setup, call, ledger.staging)
-        self.looks = setup.on_cpu or setup.is_foreign or site.place in ledger.unexplained
+        is_doubted = not setup.written and site.place in ledger.unexplained
+        self.looks = setup.on_cpu or setup.is_foreign or is_doubted
         """It sees each scan while the inputs are there. On a GPU that takes a wait, which torch's own ops get
-        only at a place where a flush has shown a jump."""
+        only where a flush has shown a jump, and if they leave their inputs as they were."""
         self.original = _kept(call, setup) if setup.written and look_inside and self.looks else call
         self.samples: list[Sample] = []
         """Those that did not wait for the flush."""
@@ -90,12 +91,14 @@ class OwnError:
             if sample.is_unusual:
                 self.samples[i] = sample = self._with_inside(sample)
             if self._grown and samples.has_jumped(sample):
-                self._look_closer(sample)
+                # Without room, torch's own op stays unexplained, and another library's is unchecked.
+                with nullcontext() if self.setup.is_foreign else suppress(torch.OutOfMemoryError):
+                    self._look_closer(sample)
+                    sample.remeasured = True
             self.ledger.add_sample(sample)
 
     def _look_closer(self, sampled: Sample) -> None:
         """Measure every element. Mostly the op has only amplified the error that it was given."""
-        sampled.remeasured = True
         name, fmt = sampled.output, sampled.working_format
         real, rule = self.results[name], self.setup.rule
         if not whole.exceeds(self._error_in_full(name), [], fmt.unit_roundoff):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from precaudit import _torch
+from precaudit.capture.devices.staging import with_room
 from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.observe import frameworks
 from precaudit.capture.observe.models import Models, leaves
@@ -92,10 +93,7 @@ class Observer:
             options |= {"shard": (tuple(tensor.shape), index), "rows": 0}
         options["waves"] = kind is not Kind.LOSS
         if (divisor := options.pop("divisor", None)) is not None:
-            local, shadow = (
-                local / divisor.to(local.dtype),
-                shadow if shadow is None else shadow / divisor.to(shadow.device, torch.float64),
-            )
+            local, shadow = with_room(_divided, local, shadow, divisor)
         if parts != 1:
             local, shadow = local / parts, None if shadow is None else shadow / parts
         if options.pop("by_position", False) and index is None:
@@ -344,6 +342,10 @@ class Observer:
         with self.builder.staging:
             for kind, name, tensor, here in restored:
                 self.observe(kind, name, tensor, here, weights=tensor if kind is Kind.PARAMETER else None)
+
+
+def _divided(real: Tensor, shadow: Tensor | None, divisor: Tensor) -> tuple[Tensor, Tensor | None]:
+    return real / divisor.to(real.dtype), None if shadow is None else shadow / divisor.double()
 
 
 def _as_state(site: Site, owner: str, trained: bool) -> tuple[Kind, Site]:

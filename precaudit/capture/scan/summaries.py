@@ -104,7 +104,7 @@ class Summaries:
 
     def _launch(self, passes: Callable[..., list[Part]], shape: tuple[int, ...], *tensors: Any) -> list[Part]:
         """Run the passes where the tensors are. A small one on a GPU is sent to the host, and waits there."""
-        if tensors[0].is_cpu:
+        if all(tensor is None or tensor.is_cpu for tensor in tensors):
             return [_joined(passes(*tensors)).copy]  # nothing is to be waited for, so nothing else is kept
         with self._staging:
             if math.prod(shape) > SENT_WHOLE:

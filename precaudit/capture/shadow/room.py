@@ -29,6 +29,8 @@ _WIDENING = 4
 """A shadow is at most so many times as large as a tensor that is worth counting."""
 _HOST_RESERVE = 1 / 8
 """Of the host's memory. Linux grants any allocation, and ends the process when it is used."""
+_NOT_SUPPORTED = AttributeError, AssertionError, RuntimeError, ValueError
+"""What `torch.cuda` raises for a device of another kind, or in a build without CUDA."""
 
 Found = TypeVar("Found")
 
@@ -58,8 +60,10 @@ class Room:
             if use := use_of(device):
                 allocated, limit = use
                 self._until_a_look = min(self._until_a_look, limit / _LOOKS)
-                if allocated > _FULL * limit:
-                    self.spill(device, allocated - _ROOMY * limit)
+                if allocated > _FULL * limit and self.spill(device, allocated - _ROOMY * limit):
+                    # cuBLAS and NCCL cannot use what torch's allocator keeps for itself.
+                    with suppress(*_NOT_SUPPORTED):
+                        torch.cuda.empty_cache()
 
     def spill(self, device: torch.device | None = None, nbytes: float = math.inf) -> bool:
         """Free so much, from the shadows that were written first. False if there were none.
@@ -97,7 +101,7 @@ def use_of(device: torch.device) -> tuple[int, float] | None:
         return torch.cuda.memory_allocated(device), min(
             free + torch.cuda.memory_reserved(device), share * total
         )
-    except (AttributeError, AssertionError, RuntimeError, ValueError):  # as a device of another kind raises
+    except _NOT_SUPPORTED:
         return None
 
 

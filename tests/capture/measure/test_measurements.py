@@ -131,3 +131,20 @@ def test_a_function_that_starts_a_trace_and_returns_frees_its_tensors():
 
     with ExitStack() as stack:
         assert start(stack)() is None
+
+
+def test_a_number_that_is_filled_from_a_tensor_is_audited():
+    x = torch.tensor(0.3)
+    with precaudit.trace(quiet=True) as run:
+        x.masked_fill(x > 0, x / 7)
+    assert run.ops[-1].site.op == "aten.masked_fill" and not run.unaudited
+
+
+def test_lists_that_overlap_get_their_shadows_and_no_false_finding():
+    a, b = torch.randn(2, 5000)
+    true = a.double() * 0.7 * 0.7
+    with precaudit.trace(quiet=True) as run:
+        torch._foreach_mul_([a, b, a], 0.7)
+        assert run.shadow(a).equal(true)
+    assert not run.findings and len(run.ops) == 1
+    assert ["several positions" in gap.reason for gap in run.unaudited] == [True]

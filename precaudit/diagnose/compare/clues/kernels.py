@@ -146,15 +146,17 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
         return Clue(messages.SUSPECT_KERNEL, Origin(run.label, op.site), ulps=op.own.ulp_max, **facts)
     places = {finding.site.place for trace in run.traces.values() for finding in findings(trace)}
     nodes = {ref: run.node(ref) for ref in sorted(way.cone)}
-    if any(node.site.place in places or node.remeasured for node in nodes.values()):
-        return None
+    has_a_cause = any(node.site.place in places or node.remeasured for node in nodes.values())
     for ref, node in nodes.items():
-        op = run.ops.get(ref)
-        unwatched = op is not None and op.own.sampled and node.largest is None and node.role is Role.COMPUTE
         if node.site.op.endswith(KINKED):
             break  # from here on, one input on the other side of zero explains a large error
-        if node.unexplained or unwatched:
-            return Clue(messages.UNEXPLAINED, Origin.at(run, ref) if node.unexplained else None, **facts)
+        # A finding elsewhere does not account for a jump. It may be what the next op made of that.
+        if node.unexplained and node.site.place not in places:
+            return Clue(messages.UNEXPLAINED, Origin.at(run, ref), **facts)
+        op = run.ops.get(ref)
+        unwatched = op is not None and op.own.sampled and node.largest is None and node.role is Role.COMPUTE
+        if unwatched and not has_a_cause:
+            return Clue(messages.UNEXPLAINED, None, **facts)
     return None
 
 
