@@ -11,6 +11,7 @@ from common import traced_call
 from torchao import quantization as ao
 from torchao.float8 import convert_to_float8_training
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization.quantize_.common import KernelPreference
 
@@ -72,6 +73,34 @@ def test_a_quantised_weight_is_not_expected_to_have_a_gradient():
 def test_two_quantised_models_have_no_original_between_them():
     assert check_models(quantised("int8"), quantised("int8"), rows()).verdict == "identical"
     assert check_models(quantised("int8"), quantised("int4 groups"), rows()).verdict == "undetermined"
+
+
+@pytest.mark.parametrize(
+    "configs",
+    [
+        [
+            ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(size))
+            for size in (32, 64)
+        ],
+        [
+            MXDynamicActivationMXWeightConfig(kernel_preference=KernelPreference.EMULATED, scaling_mode=mode)
+            for mode in (ScaleCalculationMode.FLOOR, ScaleCalculationMode.RCEIL)
+        ],
+    ],
+    ids=["groups", "scales"],
+)
+def test_one_format_with_other_levels_is_not_called_a_bug(configs):
+    a, b = (mlp().bfloat16() for _ in configs)
+    for model, config in zip((a, b), configs, strict=True):
+        ao.quantize_(model, config)
+    diff = check_models(a, b, rows())
+    assert diff.verdict == "undetermined" and "with the original" in diff.remedy
+
+
+def test_the_same_levels_with_another_scale_are_other_weights():
+    model = quantised("int8")
+    model[2].weight.scale.mul_(1.1)
+    assert check_models(quantised("int8"), model, rows()).verdict == "different_inputs"
 
 
 def test_fp8_training():

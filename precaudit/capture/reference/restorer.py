@@ -141,7 +141,7 @@ class Restorer:
     def _simulated(self, leaf: Leaf, namesake: Tensor | None) -> bool:
         """Whether it is an original that was quantised and turned back into floats, or may be."""
         tensor = leaf.tensor
-        for original in _near(tensor, namesake, self.originals) if tensor.dtype.itemsize > 1 else ():
+        for original in _near(tensor, namesake, self.originals):
             if found := simulated.fit(tensor, original):
                 self._store(tensor, original)
                 self._note(leaf, found.format, Standing.RESTORED, found.losses)
@@ -313,6 +313,8 @@ def _is_derived(name: str, weight: Tensor, originals: Originals) -> bool:
 
 
 def _near(weight: Tensor, namesake: Tensor | None, originals: Originals) -> list[Tensor]:
+    if weight.dtype.itemsize == 1:  # levels or scales, and no weight that was turned back into floats
+        return []
     candidates = originals.named.values() if namesake is None else [namesake]
     return [original for original in candidates if simulated.is_near(weight, original)]
 

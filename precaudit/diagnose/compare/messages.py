@@ -278,6 +278,12 @@ UNCHECKED_WEIGHT = Message(
     "{each.detail}",
     "If a reference does not help, quantise inside the trace.",
 )
+QUANTISED_TWICE = Message(
+    Doubt.ROUNDED_START,
+    "{each.name} has other {each.format} levels in each run, which may or may not come from one original",
+    "{each.detail}",
+    "Compare each quantised model with the original.",
+)
 LOSS_OF = Text(
     "{name} is rounded to {format}{each.error:? with an error of {each.error:.1e}}"
     "{each.saturated:?, and {each.saturated:.1%} of it saturated}"

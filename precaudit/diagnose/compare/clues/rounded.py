@@ -45,9 +45,21 @@ def unchecked(fork: Divergence) -> Clue | None:
     for side, other in (fork.sides, fork.sides[::-1]):
         theirs = {(each.name, each.format) for each in of_run(other.run) if each.is_quantised}
         for each in _behind(side, Standing.UNCHECKED):
+            origin = Origin(side.run.label, each.site)
             if (each.name, each.format) not in theirs:
-                return Clue(messages.UNCHECKED_WEIGHT, Origin(side.run.label, each.site), each=each)
+                return Clue(messages.UNCHECKED_WEIGHT, origin, each=each)
+            if _has_other_levels(fork, side, each):
+                return Clue(messages.QUANTISED_TWICE, origin, each=each)
     return None
+
+
+def _has_other_levels(fork: Divergence, side: Side, each: Rounded) -> bool:
+    """One original gives other levels in the same format if the groups, the scales or a cast on the way differ."""
+    starts, ref = side.run.seen(Kind.START), (each.node, each.site.rank)
+    return any(
+        relation not in (Relation.SAME, None) and ref in side.run.refs(starts.get(name, ()))
+        for name, relation in fork.start.relations.items()
+    )
 
 
 def folded(fork: Divergence, mismatch: Mismatch) -> Clue | None:
