@@ -101,9 +101,71 @@ def _four_bit_scale(call: Call, results: Results) -> dict[str, Scale]:
     return {"out": Scale(call["A"].shape[-1] + 1, magnitude, staged=2)}
 
 
+INT8_ROWS = "bitsandbytes.int8_vectorwise_quant"
+INT8_TOP = 127
+"""bitsandbytes stores a scale as the value of this level."""
+_OUTLIERS, _COARSER = "<the real outliers>", "<fp16's roundoff over the result's>"
+
+
+def _with_outliers(call: Call) -> Call:
+    """LLM.int8 leaves their columns out of the levels, and multiplies those in floating point.
+
+    Any choice of them gives the same product but for its rounding, so the shadow takes the real one.
+    """
+    return call.replace(**{_OUTLIERS: call["A"].abs() >= (call.get("threshold") or torch.inf)})
+
+
+def unrounded_rows(call: Call) -> tuple[Tensor, Tensor]:
+    """The levels before their rounding, and each row's scale."""
+    x, outliers = call["A"], call[_OUTLIERS].to(call["A"].device)
+    peaks = x.abs().masked_fill(outliers, 0).amax(-1, keepdim=True)
+    levels = x * INT8_TOP / peaks.where(peaks > 0, 1)
+    return levels.masked_fill(outliers.flatten(0, -2).any(0), 0), peaks.flatten()
+
+
+def _int8_rows(call: Call) -> tuple[Tensor, Tensor]:
+    levels, peaks = unrounded_rows(call)
+    return levels.round().to(torch.int8), peaks
+
+
+def _as_called(call: Call) -> Call:
+    dtype = call["A"].dtype if "CA" in call.args else call.get("dtype") or torch.float16
+    coarser = max(1.0, torch.finfo(torch.float16).eps / torch.finfo(dtype).eps)
+    return call.replace(**{_COARSER: coarser})
+
+
+def _int8_parts(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The product of the levels, and the columns of both operands that are left out of it."""
+    ours, theirs = call.get("CA", "A").double(), call.get("CB", "B").double()
+    steps = call.get("SCB", "col_stats") / INT8_TOP
+    product = ours @ theirs.t() * (call.get("SCA", "row_stats").view(*ours.shape[:-1], 1) / INT8_TOP) * steps
+    if (columns := call.get("outlier_cols")) is None:
+        return product, ours[..., :0], theirs[:, :0]
+    columns = columns.long()  # with unrounded levels, every argument comes in fp64
+    return product, call["A"][..., columns], theirs[:, columns] * steps[:, None]
+
+
+def _int8_linear(call: Call) -> Tensor | tuple[Tensor, Tensor]:
+    product, x, weight = _int8_parts(call)
+    result = product + torch.nn.functional.linear(x, weight, call.get("bias"))
+    return (result, x if x.numel() else x.flatten()) if "CA" in call.args else result
+
+
+def _int8_scale(call: Call, results: Results) -> dict[str, Scale]:
+    """The sum of the levels is exact. A GPU scales it back to fp16, whatever the result's dtype is."""
+    product, x, weight = _int8_parts(call)
+    bias = None if call.get("bias") is None else call["bias"].abs()
+    magnitude = product.abs() + torch.nn.functional.linear(x.abs(), weight.abs(), bias)
+    return {next(iter(results)): Scale(x.shape[-1] + 2, magnitude * call[_COARSER], staged=2)}
+
+
 def rule(op: Signature) -> Rule | None:
     if op.namespace != "bitsandbytes" or op.written:
         return None
+    if op.name == INT8_ROWS:
+        return Rule(_int8_rows, outputs=("out", "row_stats", None), resolve=_with_outliers)
+    if op.base in ("int8_scaled_mm", "int8_mixed_scaled_mm"):
+        return Rule(_int8_linear, resolve=_as_called, scale=_int8_scale, operands=("A",))
     if op.base in ("gemm_4bit", "gemv_4bit"):
         return Rule(_four_bit, resolve=_with_weight, scale=_four_bit_scale, operands=("A",))
     return Rule(_four_bit, resolve=_with_weight) if op.base == "dequantize_4bit" else None

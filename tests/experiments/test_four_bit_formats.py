@@ -209,6 +209,44 @@ def test_bitsandbytes_in_inference_where_it_may_repack_its_weights(bnb, used):
         assert torch.equal(model(x), expected)
 
 
+def with_linear_8bit(bnb, dtype, threshold):
+    model = mlp().to(dtype)
+    layer = bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False, threshold=threshold).to(dtype)
+    layer.load_state_dict(model[2].state_dict())
+    model[2] = layer.to("cpu")
+    return model.eval()
+
+
+@pytest.mark.parametrize("threshold", [0.0, 1.0, 100.0], ids=["plain", "outliers", "no outliers"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_bitsandbytes_int8_in_inference_where_it_quantises_its_inputs(bnb, dtype, threshold):
+    model = with_linear_8bit(bnb, dtype, threshold)
+    diff = check_models(mlp().eval(), model, rows(), squares)
+    assert (*answer(diff), diff.findings) == (*ROUNDING, ())
+    model[3].approximate = "tanh"
+    diff = check_models(mlp().eval(), model, rows())
+    assert (diff.verdict, diff.origin.module) == ("different_math", "3")
+
+
+def test_int8_whose_outliers_depend_on_the_batch(bnb):
+    model = with_linear_8bit(bnb, torch.float32, 1.0)
+    diff = check_models(lambda x: model(x), lambda x: torch.cat([model(part) for part in x.chunk(4)]), rows())
+    assert diff.verdict in ("reduced_precision", "reduction_order")
+
+
+def test_an_int8_product_that_drops_its_outliers_is_a_bug(bnb):
+    model = with_linear_8bit(bnb, torch.float16, 1.0)
+    layer, ops = model[2], torch.ops.bitsandbytes
+
+    def forward(x):
+        levels, peaks, _ = ops.int8_vectorwise_quant(x, 1.0)
+        return ops.int8_scaled_mm(levels, layer.weight.CB, peaks, layer.weight.SCB, layer.bias)
+
+    layer.forward = forward
+    diff = check_models(mlp().eval(), model, rows())
+    assert (diff.verdict, diff.origin.module) == ("different_math", "2")
+
+
 def test_bitsandbytes_with_a_wrong_scale_or_layout(bnb):
     scaled, swapped = with_linear_4bit(bnb, compress_statistics=False), with_linear_4bit(bnb)
     scaled[2].weight.quant_state.absmax[3] *= 1.1

@@ -11,14 +11,12 @@ from torch import Tensor
 
 from precaudit.capture.shadow.losses import Losses, integer_format, losses_of
 from precaudit.numerics.formats import format_of
-from precaudit.rules.quantization import unpacked_int4
+from precaudit.rules.quantization import INT8_TOP, unpacked_int4
 from precaudit.rules.registry import Unsupported
 from precaudit.rules.scaled_matmul import unswizzled
 
 _SAMPLE = 1 << 14
 _MX_BLOCK = 32
-_INT8_TOP = 127
-"""A scale may be stored as the value of the top level, as bitsandbytes does it."""
 
 
 class Fit(NamedTuple):
@@ -81,7 +79,7 @@ def fit_stored(stored: Tensor, original: Tensor, others: Sequence[Tensor], unit:
     scales = [t for t in others if t.is_floating_point() and t.double().ne(0).all()]
     for (levels, back), scale in product(_layouts(stored, weight), scales):
         for spread in _spread_scales(scale, weight):
-            for step in (spread, 1 / spread, spread / _INT8_TOP):
+            for step in (spread, 1 / spread, spread / INT8_TOP):
                 for zero, used in _zero_points(step, [t for t in others if t is not scale], weight):
                     if fit := _checked(levels, weight, step, zero, unit, (scale, *used)):
                         unrounded = fit.levels.t() if back else fit.levels

@@ -84,6 +84,8 @@ class Following:
         call, base = self.call, self.base
         if quantization.DEQUANTISED in call.args:
             self._unpacking()
+        elif base == quantization.INT8_ROWS:
+            self._quantising_rows()
         elif casts_to_fp8(call):
             pending = self._levels(self.source)
             self.levels = pending and replace(pending, unrounded=self._unrounded(self.source))
@@ -115,6 +117,11 @@ class Following:
             if state.node is not None:
                 inputs, taint = (*inputs, state.node), taint | state.taint
         self.origin = inputs, taint
+
+    def _quantising_rows(self) -> None:
+        """The shadow always skips this rounding, which the outliers of the batch's other rows change."""
+        unrounded = quantization.unrounded_rows(self.call.replace(A=self._shadow(self.call["A"])))[0]
+        self.levels = Levels(unrounded, quantisers=(Quantiser(self.site, format="int8"),), of_weights=True)
 
     def _fake_quantising(self) -> None:
         call = self.call

@@ -54,7 +54,7 @@ def unchecked(fork: Divergence) -> Clue | None:
 
 
 def _has_other_levels(fork: Divergence, side: Side, each: Rounded) -> bool:
-    """One original gives other levels in the same format if the groups, the scales or a cast on the way differ."""
+    """One original has other levels in the same format if groups, scales or a cast on the way differ."""
     starts, ref = side.run.seen(Kind.START), (each.node, each.site.rank)
     return any(
         relation not in (Relation.SAME, None) and ref in side.run.refs(starts.get(name, ()))
