@@ -127,7 +127,7 @@ def _rounded_from(run: Run, number: float, exact: float) -> float | None:
         return apart
     for seen in run.sources:  # a setting that Python read from a tensor of its own
         fmt = find_format(seen.value.dtype)
-        only_read = seen.value.numel == 1 and run.first_readers.keys().isdisjoint(run.refs([seen]))
+        only_read = seen.value.numel == 1 and not any(map(run.is_read, run.refs([seen])))
         if fmt and only_read and _fits(number, fmt) and apart <= fmt.eps:
             return apart
     return None

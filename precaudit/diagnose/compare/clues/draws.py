@@ -36,7 +36,7 @@ def compare(fork: Divergence) -> tuple[Match, Clue | None]:
         for ref in _own_draws(side, other):
             node = side.run.node(ref)
             is_a_number = math.prod(node.shape) == 1 and node.site.op != "aten.random_"
-            if is_a_number and ref in side.run.first_readers and side.before(ref):
+            if is_a_number and side.run.is_read(ref) and side.before(ref):
                 return Match.UNKNOWN, Clue(messages.HOST_DRAW, Origin.at(side.run, ref))
     return Match.SAME, None
 

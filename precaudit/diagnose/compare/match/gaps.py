@@ -118,21 +118,15 @@ def weighted(values: Sequence[Value], weights: Sequence[float]) -> Vector:
     return Vector(real, shadow, values[0].dtype, digest, nonfinite, seal)
 
 
-def by_replica(observations: Sequence[Observation]) -> list[list[Observation]]:
-    """For each copy of a parameter, buffer or gradient, the one rank or the shards that hold it."""
-    latest = list({seen.site.rank: seen for seen in observations}.values())
-    if not latest[0].value.sharded or len({seen.value.shape for seen in latest}) > 1:
-        return [[seen] for seen in latest]
-    found = defaultdict(list)
-    for seen in latest:
-        found[seen.value.mesh].append(seen)
-    return list(found.values())
-
-
 def replicas(observations: Sequence[Observation]) -> list[Vector]:
-    """Each copy, with its shards as one."""
-    copies = ([seen.value for seen in copy] for copy in by_replica(observations))
-    return [replace(weighted(values, [1] * len(values)), nonfinite=_summed(values)) for values in copies]
+    """Each copy of a parameter, buffer or gradient, with its shards as one."""
+    latest = {seen.site.rank: seen.value for seen in observations}
+    copies = defaultdict(list)
+    for rank, value in latest.items():
+        copies[value.mesh if value.sharded else rank, value.shape].append(value)
+    return [
+        replace(weighted(values, [1] * len(values)), nonfinite=_summed(values)) for values in copies.values()
+    ]
 
 
 def stacked(values: Sequence[Value], order: np.ndarray | None = None) -> Vector | None:

@@ -162,14 +162,6 @@ class Run:
         return found
 
     @cached_property
-    def first_readers(self) -> dict[Ref, int]:
-        found: dict[Ref, int] = {}
-        for (key, rank), node in self.nodes():
-            for earlier in node.inputs:
-                found.setdefault((earlier, rank), key)
-        return found
-
-    @cached_property
     def ops(self) -> dict[Ref, OpRecord]:
         return {(op.node, rank): op for rank, trace in self.traces.items() for op in trace.ops}
 
