@@ -316,7 +316,7 @@ def test_sync_batchnorm_is_not_tf32(device):
     assert (diff.verdict, diff.origin.module) == ("reduction_order", "norm")
     said = " ".join((*diff.evidence, diff.difference))
     assert all(
-        words in said for words in ("used TF32", "whole numbers of ULPs", "are within it", "batch statistics")
+        words in said for words in ("used TF32", "whole numbers of ULPs", "is within it", "batch statistics")
     )
 
 
