@@ -127,6 +127,10 @@ def _interpreter_of(target: str) -> list[str] | None:
 def _check_target(label: str, target: str, ranks: int | None) -> None:
     if commands.PYTHON.fullmatch(os.path.basename(target)):
         raise UsageError(f'put the interpreter of {label} first, as in "{target} --ranks 2 train.py"')
+    if (assignment := _VARIABLE.fullmatch(target)) and not os.path.exists(target):
+        raise UsageError(
+            f'put the variables of {label} first, as in "{assignment[1]}=... --start 4 train.py"'
+        )
     program = commands.find(target)
     if program and ranks:
         raise UsageError(commands.own_ranks(target))

@@ -126,6 +126,12 @@ def test_each_side_has_its_own_interpreter_and_variables(tmp_path, capfd):
     assert "sees None" in err and "sees hush" in err and "hush" not in (tmp_path / "report.md").read_text()
 
 
+def test_a_variable_after_an_option_is_no_script(capfd):
+    assert main(["diff", "--start 4 FLAG=hush train.py", "train.py"]) == 2
+    said = capfd.readouterr().err
+    assert "put the variables of A first" in said and "hush" not in said
+
+
 def test_an_environment_without_precaudit(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     bare = environment(tmp_path / "bare")
