@@ -68,7 +68,8 @@ class Update:
         elif op == "add" and not self.weights.isdisjoint(inputs[1:]):
             yield "weight_decay", number
         elif op in ("add", "addcdiv") and ref in self.written and len(inputs) > 1:
-            yield "the step size (lr, with any bias correction)", -number
+            if (op, number) != ("add", 1):  # or what it adds has been scaled already
+                yield "the step size (lr, with any bias correction)", -number
         elif op in ("mul", "lerp") and in_place and self._is_state(inputs[0]):
             name = "beta2 (or alpha)" if ref in self.under_root else "beta1 (or momentum)"
             yield name, number if op == "mul" else 1 - number

@@ -87,3 +87,15 @@ def test_a_state_that_a_checkpoint_changed_is_named(state, store, verdict):
     assert diff.verdict == verdict and "optimizer state" in diff.summary
     assert f"{state} of down.weight" in diff.difference and "reference" not in diff.remedy
     assert diff.rerun is None
+
+
+def test_an_update_that_is_scaled_before_it_is_added_shows_no_step_size():
+    class Prescaled(SGD):
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.add_(parameter.grad * -0.02)
+
+    diff = compare(trained(SGD), trained(Prescaled))
+    assert diff.verdict == "different_math" and "step size" not in diff.difference
