@@ -79,10 +79,22 @@ def _resumed_from(resumed: Traces, unbroken: Traces) -> Window | None:
 
 
 def _same_weights(a: Traces, b: Traces) -> bool:
-    """A checkpoint may hold them rounded. Buffers are among what it may have failed to restore."""
+    """A checkpoint may hold them rounded. Buffers are among what it may have failed to restore.
+
+    A model that both first call in a later step, such as an average of the trained one, has moved on by then.
+    """
     start = match_start(Run("a", a), Run("b", b))
-    relations, seen = start.relations, start.runs[0].seen(Kind.START)
-    weights = {relation for name, relation in relations.items() if not seen[name][0].buffer}
+    ours, theirs = (run.seen(Kind.START) for run in start.runs)
+    late = {
+        name
+        for name in ours.keys() & theirs.keys()
+        if ours[name][0].site.step == theirs[name][0].site.step > 0
+    }
+    weights = {
+        relation
+        for name, relation in start.relations.items()
+        if not ours[name][0].buffer and name not in late
+    }
     return (bool(weights) or start.pooled is not None) and weights <= {Relation.SAME, Relation.ROUNDED}
 
 

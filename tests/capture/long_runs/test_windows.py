@@ -200,6 +200,28 @@ def test_a_resumed_run_is_paired_with_the_window_of_its_checkpoint(order):
     assert {value.step for value in diff.values} == {2, 3}
 
 
+def test_an_average_that_joins_later_does_not_keep_a_resumed_run_from_being_paired():
+    def take(model, average, lr, steps):
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for step in steps:
+            fit(model, data(16, seed=step), optimizer=optimizer)
+            with torch.no_grad():
+                for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+                    mean.lerp_(parameter, 0.1)
+                if step == 2:
+                    average(data(16)[0])
+
+    models = net(), net()
+    with windows(models[0], start=1, steps=3) as unbroken:
+        take(*models, 0.1, range(4))
+    models = net(), net()
+    take(*models, 0.1, range(1))
+    with precaudit.trace(models[0], quiet=True) as resumed:
+        take(*models, 0.2, range(1, 4))
+    diff = compare(unbroken, resumed)
+    assert diff.verdict == "different_math" and "scheduler" in diff.remedy
+
+
 def test_a_resumed_run_without_its_optimizer_state():
     diff = compare(*against_resumed(2, restored=False))
     assert diff.verdict == "different_inputs" and "exp_avg of up.weight" in diff.difference
