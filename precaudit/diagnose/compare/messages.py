@@ -775,6 +775,11 @@ NOT_FINITE = Text("Not finite even in fp64: {names}.")
 
 # ---- Windows of long runs, and resumed runs
 
+BEGINS_EARLIER = Text(
+    "Undetermined: the gradients of step {start} agree, but the trace of run {run} begins before the model's "
+    "call, at which the other's window opens, so what follows cannot be lined up."
+)
+FROM_THE_CALL = "Begin that trace at its first training call, after the batch is prepared and any evaluation."
 RESUMED = Text(
     "Run {run} starts with the weights that the other run has at step {start:,}, so its first steps were "
     "compared with that window. The steps here have the other run's numbers."

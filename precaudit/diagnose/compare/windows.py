@@ -44,7 +44,10 @@ def compare_windows(
         if lost := _lost_scaler(label, ours[0], theirs[0], start):
             record = replace(record, warnings=(lost, *record.warnings))
         skipped = f"the steps outside the {_named([start])}"
-        if record.verdict is Verdict.DIFFERENT_RANDOMNESS:
+        if _blames_what_agrees(record, start):
+            summary = messages.BEGINS_EARLIER(run=label, start=start)
+            record = _replaced(record, Evidence(compared=False), summary, messages.FROM_THE_CALL)
+        elif record.verdict is Verdict.DIFFERENT_RANDOMNESS:
             record = replace(record, remedy=messages.RANDOM_STATE)
         elif record.verdict is Verdict.DIFFERENT_INPUTS and record.remedy == messages.SAME_DATA:
             record = replace(record, remedy=messages.PLACE_IN_THE_DATA)
@@ -54,6 +57,20 @@ def compare_windows(
             record = replace(record, remedy=messages.SCHEDULER_STATE)
         return replace(record, evidence=(paired, *record.evidence), skipped=(*record.skipped, skipped))
     return _by_step(a, b, compare)
+
+
+def _blames_what_agrees(record: ComparisonRecord, start: int) -> bool:
+    """Whether the first step's data or draws are said to differ, although its gradients have the same bits.
+
+    A later window opens at the model's call, so only the resumed run shows how its first batch was prepared.
+    """
+    origin = record.origin
+    if record.verdict not in (Verdict.DIFFERENT_INPUTS, Verdict.DIFFERENT_RANDOMNESS) or origin is None:
+        return False
+    if (origin.step, origin.phase) != (start, Phase.FORWARD) or origin.op == "start":
+        return False
+    gradients = [value for value in record.values if (value.kind, value.step) == (Kind.GRADIENT, start)]
+    return bool(gradients) and all(value.identical for value in gradients)
 
 
 def _lost_scaler(label: str, unbroken: TraceRecord, resumed: TraceRecord, start: int) -> str | None:
@@ -168,19 +185,25 @@ def _start_apart(a: Traces, b: Traces) -> bool:
 
 
 def _drifted(record: ComparisonRecord, start: int) -> ComparisonRecord:
-    decision = decide(Evidence(drifted=True))
+    summary, remedy = messages.DRIFTED(start=start), messages.FROM_ONE_CHECKPOINT(start=start)
+    return replace(_replaced(record, Evidence(drifted=True), summary, remedy), cause=DRIFTED)
+
+
+def _replaced(record: ComparisonRecord, evidence: Evidence, summary: str, remedy: str) -> ComparisonRecord:
+    """The record's figures under another verdict."""
+    decision = decide(evidence)
     return replace(
         record,
         verdict=decision.verdict,
         basis=decision.basis,
         rerun=None,
-        summary=messages.DRIFTED(start=start),
-        cause=DRIFTED,
+        summary=summary,
+        cause=None,
         origin=None,
         origin_run=None,
         suspects=(),
         difference=None,
-        remedy=messages.FROM_ONE_CHECKPOINT(start=start),
+        remedy=remedy,
     )
 
 

@@ -222,6 +222,25 @@ def test_an_average_that_joins_later_does_not_keep_a_resumed_run_from_being_pair
     assert diff.verdict == "different_math" and "scheduler" in diff.remedy
 
 
+@pytest.mark.parametrize("prepare", [lambda x: (x - 0.3) / 0.7, lambda x: x + torch.randn_like(x)])
+def test_a_batch_that_only_the_resumed_run_is_seen_to_prepare_is_not_blamed(prepare):
+    def take(model, lr, steps):
+        for step in steps:
+            optimizer = torch.optim.SGD(model.parameters(), lr if step == 2 else 0.1)
+            x, *rest = data(16, seed=step)
+            fit(model, (prepare(x), *rest), optimizer=optimizer)
+
+    model = net()
+    with windows(model, start=1, steps=2) as unbroken:
+        take(model, 0.1, range(3))
+    model = net()
+    take(model, 0.1, range(1))
+    with precaudit.trace(model, quiet=True) as resumed:
+        take(model, 0.2, range(1, 3))
+    diff = compare(unbroken, resumed)
+    assert diff.verdict == "undetermined" and "first training call" in diff.remedy
+
+
 def test_a_resumed_run_without_its_optimizer_state():
     diff = compare(*against_resumed(2, restored=False))
     assert diff.verdict == "different_inputs" and "exp_avg of up.weight" in diff.difference
