@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from itertools import chain
 
+from precaudit.diagnose.compare import messages
 from precaudit.diagnose.compare.clues import draws, host
 from precaudit.diagnose.compare.clues.mismatch import SAME_DATA, Mismatch, gap_of, touches
 from precaudit.diagnose.compare.clues.sources import differing_sources, left_over
@@ -15,25 +16,19 @@ from precaudit.diagnose.compare.match import alignment, contexts, gaps, padding
 from precaudit.diagnose.compare.match.alignment import Part
 from precaudit.diagnose.compare.match.gaps import Relation
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.compare.outcome import listed
 from precaudit.records import scalars
 from precaudit.records.graph import Role
 from precaudit.records.values import Kind, Observation, Value
-
-_WEIGHTS, _ARGUMENTS = "the starting weights", "the model's arguments"
-_SAME_WEIGHTS = "Seed both runs alike before the model is built, or load one state dict into both."
-_CUT_FROM_ONE = "Build the whole model from one seed or state dict, and cut each rank's shards from that."
-_ONE_FORMAT = "Give both runs the same rounded values, or cast them inside the trace."
 
 
 def mismatches(fork: Divergence) -> list[Mismatch]:
     found = [*_shared_memory(fork), *_state(fork), *draws.rounded(fork), *_arguments(fork)]
     unordered = fork.divided or any(mismatch.relation is None for mismatch in found)
-    found += [*differing_sources(fork, unordered), *left_over(fork), *through_python(fork, unordered)]
-    return [mismatch for mismatch in found if not made_inside(fork, mismatch)]
+    found += [*differing_sources(fork, unordered), *left_over(fork), *_through_python(fork, unordered)]
+    return [mismatch for mismatch in found if not _made_inside(fork, mismatch)]
 
 
-def through_python(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
+def _through_python(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
     """Data that reaches ops as Python numbers. No graph shows where those go, so they only raise a doubt."""
     read = [_read_by_python(side) for side in fork.sides]
     if all(read):
@@ -42,7 +37,7 @@ def through_python(fork: Divergence, unordered: bool) -> Iterator[Mismatch]:
         widened.sides = ours, theirs
         for mismatch in differing_sources(widened, unordered):
             if touches(read[1], theirs, [mismatch.seen]):
-                detail = f"{mismatch.detail}, and Python reads it"
+                detail = messages.READ_BY_PYTHON(detail=mismatch.detail)
                 yield replace(mismatch, relation=None, detail=detail, remedy=SAME_DATA)
     yield from _other_numbers(fork)
 
@@ -61,11 +56,9 @@ def _other_numbers(fork: Divergence) -> Iterator[Mismatch]:
             # Indices that only one run has are a part of its program, such as a loop over positions.
             if digest in counterparts or (place is not None and not counterparts):
                 continue
-            site = side.run.site(ref)
-            detail = f"{site.op} takes numbers that may be data, and the other run does not take the same"
             node = side.run.node(ref)
-            seen = Observation(Kind.SOURCE, "", site, Value(node.shape, node.dtype), ref[0])
-            yield Mismatch(None, side, seen, "the data", detail, SAME_DATA)
+            seen = Observation(Kind.SOURCE, "", node.site, Value(node.shape, node.dtype), ref[0])
+            yield Mismatch.of(None, side, seen, messages.OTHER_NUMBERS, op=node.site.op)
             return
 
 
@@ -81,7 +74,7 @@ def _hidden_numbers(side: Side) -> dict[tuple[object, object], Ref]:
     return found
 
 
-def made_inside(fork: Divergence, mismatch: Mismatch) -> bool:
+def _made_inside(fork: Divergence, mismatch: Mismatch) -> bool:
     """Whether the run drew this input, or may have made it from its own results. Then it is no input."""
     run, seen = mismatch.side.run, mismatch.seen
     # A model that joins later may be an average of the trained one, or loaded from its checkpoint.
@@ -126,98 +119,88 @@ def _shared_memory(fork: Divergence) -> Iterator[Mismatch]:
             ours, theirs = places[index], places[1 - index]
             for other in known:
                 if ours[other] == ours[name] and theirs[other] != theirs[name] and on_one_rank(name, other):
-                    detail = f"{name} shares its storage with {other} only in run {side.run.label}"
-                    remedy = (
-                        "Copy with copy.deepcopy, or with load_state_dict without assign=True. An update of "
-                        "one tensor changes all that share its storage."
-                    )
-                    what = "the storages that the starting weights share"
-                    yield Mismatch(Relation.DIFFERENT, side, starts[index][name][0], what, detail, remedy)
+                    seen, message = starts[index][name][0], messages.SHARED_STORAGE
+                    yield Mismatch.of(Relation.DIFFERENT, side, seen, message, name=name, other=other)
                     return
 
 
 def _state(fork: Divergence) -> Iterator[Mismatch]:
-    start, (ours, theirs) = fork.start, fork.sides
-    if start.divided:
+    if fork.divided:
         yield from _not_placed(fork)
-        return
-    seen = [side.run.seen(Kind.START) for side in fork.sides]
-    differing = [name for name, relation in start.relations.items() if relation is Relation.DIFFERENT]
-    for name, relation in start.relations.items():
-        used = touches(ours.cone, ours, seen[0][name]) or touches(theirs.cone, theirs, seen[1][name])
-        if relation not in (Relation.SAME, None) and used:
-            detail = {
-                Relation.DIFFERENT: (
-                    f"{listed(differing, 3)} start{'s' * (len(differing) == 1)} from other values"
-                ),
-                Relation.REARRANGED: f"{name} holds the same numbers in another arrangement",
-            }.get(
-                relation,
-                f"{name} is {seen[0][name][0].value.dtype} in a and {seen[1][name][0].value.dtype} in "
-                "b, and one is rounded",
+    else:
+        yield from _other_values(fork)
+        yield from _rearranged(fork)
+        yield from _other_tensors(fork)
+
+
+def _other_values(fork: Divergence) -> Iterator[Mismatch]:
+    """Of the tensors that have one name in both runs."""
+    (ours, theirs), relations = fork.sides, fork.start.relations
+    x, y = fork.a.seen(Kind.START), fork.b.seen(Kind.START)
+    differing = [name for name, relation in relations.items() if relation is Relation.DIFFERENT]
+    for name, relation in relations.items():
+        if relation is Relation.SAME or not (
+            touches(ours.cone, ours, x[name]) or touches(theirs.cone, theirs, y[name])
+        ):
+            continue
+        seen = y[name][0]
+        if relation is Relation.DIFFERENT:
+            yield Mismatch.of(
+                relation, theirs, seen, messages.OTHER_WEIGHTS, names=differing, one=not differing[1:]
             )
-            yield Mismatch(relation, theirs, seen[1][name][0], _WEIGHTS, detail, _SAME_WEIGHTS)
-    yield from _rearranged(fork)
-    # A table that both runs read in their own way is no suspect once a later value is found to agree.
-    lone = [
-        [name for name in names if touches(unconfirmed, side, found[name])]
-        for side, unconfirmed, names, found in zip(
-            fork.sides, fork.unconfirmed, start.alone, seen, strict=True
-        )
-    ]
-    if all(lone):
-        values = [[found[name][0].value for name in names] for found, names in zip(seen, lone, strict=True)]
-        alike = [[(v.shape, v.fits) for v in side] for side in values]
-        buffers = all(
-            found[name][0].buffer for found, names in zip(seen, lone, strict=True) for name in names
-        )
-        if buffers and len({sum(value.numel for value in side) for side in values}) > 1:
-            return  # tables of other kinds, such as frequencies and their cosines, are part of the programs
-        detail = f"a has {listed(lone[0], 3)} where b has {listed(lone[1], 3)}, with other values"
-        # Fused weights have other shapes, but as many numbers in the same formats.
-        hashed = all(value.bag is not None for side in values for value in side)
-        fused = [(sum(v.numel for v in side), {v.fits for v in side}) for side in values]
-        relation_ = Relation.DIFFERENT if alike[0] == alike[1] or (hashed and fused[0] == fused[1]) else None
-        yield Mismatch(relation_, theirs, seen[1][lone[1][0]][0], _WEIGHTS, detail, _SAME_WEIGHTS)
+        elif relation is Relation.REARRANGED:
+            yield Mismatch.of(relation, theirs, seen, messages.REARRANGED_WEIGHT, name=name)
+        else:
+            yield Mismatch.of(
+                relation, theirs, seen, messages.ROUNDED_WEIGHT, name=name, a=x[name][0].value, b=seen.value
+            )
+
+
+def _rearranged(fork: Divergence) -> Iterator[Mismatch]:
+    """Code that is the same has no reason to keep a weight in another arrangement."""
+    side, held = fork.sides[1], fork.b.seen(Kind.START)
+    names = (group.b[0] for group in fork.start.groups if group.a == group.b)
+    name = next((name for name in names if touches(side.cone, side, held[name])), None)
+    if name and same_program(fork):
+        yield Mismatch.of(Relation.DIFFERENT, side, held[name][0], messages.REARRANGED_WEIGHT, name=name)
+
+
+def _other_tensors(fork: Divergence) -> Iterator[Mismatch]:
+    """Each run reads some that the other lacks."""
+    lone = []
+    for side, unconfirmed, names in zip(fork.sides, fork.unconfirmed, fork.start.alone, strict=True):
+        held = side.run.seen(Kind.START)
+        # A table that both runs read in their own way is no suspect once a later value is found to agree.
+        lone.append([held[name][0] for name in names if touches(unconfirmed, side, held[name])])
+    if not all(lone):
+        return
+    ours, theirs = ([seen.value for seen in side] for side in lone)
+    same_size = sum(value.numel for value in ours) == sum(value.numel for value in theirs)
+    if not same_size and all(seen.buffer for seen in chain(*lone)):
+        return  # tables of other kinds, such as frequencies and their cosines, are part of the programs
+    alike = [(v.shape, v.fits) for v in ours] == [(v.shape, v.fits) for v in theirs]
+    # Fused weights have other shapes, but as many numbers in the same formats.
+    hashed = all(value.bag is not None for value in (*ours, *theirs))
+    fused = hashed and same_size and {v.fits for v in ours} == {v.fits for v in theirs}
+    in_a, in_b = ([seen.name for seen in side] for side in lone)
+    relation = Relation.DIFFERENT if alike or fused else None
+    yield Mismatch.of(relation, fork.sides[1], lone[1][0], messages.OTHER_TENSORS, a=in_a, b=in_b)
 
 
 def _not_placed(fork: Divergence) -> Iterator[Mismatch]:
     """Of a divided model, a weight without a counterpart may only lie in a way that was not tried."""
     start = fork.start
+    words = {Relation.DIFFERENT: messages.OTHER_SHARDS, Relation.NEAR: messages.ROUNDED_SHARDS}
     for side, alone, flat in zip(fork.sides, start.alone, start.flat, strict=True):
-        held, label = side.run.seen(Kind.START), side.run.label
+        held = side.run.seen(Kind.START)
         for name in (*(name for name in start.relations if name not in start.tensors), *alone):
             seen, relation = held[name][0], start.relations.get(name)
             # A table that only one run keeps is a part of its program.
-            if seen.buffer and (name in alone or not touches(side.cone, side, held[name])):
-                continue
-            detail, remedy = f"{name} of run {label} was not found in the other run", _CUT_FROM_ONE
-            if relation is Relation.DIFFERENT:
-                detail = f"the pieces of {name} do not hold the other run's values"
-            elif relation is Relation.NEAR:
-                detail, remedy = f"{name} may be rounded in one run", _ONE_FORMAT
-            yield Mismatch(relation, side, seen, _WEIGHTS, detail, remedy)
+            if not seen.buffer or (name not in alone and touches(side.cone, side, held[name])):
+                message = words[relation] if relation else messages.LOST_SHARDS
+                yield Mismatch.of(relation, side, seen, message, name=name)
         if flat and not start.pooled:
-            detail = f"what the optimizers of run {label} hold was not found in the other run"
-            yield Mismatch(None, side, held[next(iter(flat))][0], _WEIGHTS, detail, _CUT_FROM_ONE)
-
-
-def _rearranged(fork: Divergence) -> Iterator[Mismatch]:
-    """Code that is the same has no reason to keep a weight in another arrangement."""
-    side, seen = fork.sides[1], fork.b.seen(Kind.START)
-    for group in fork.start.groups:
-        if group.a == group.b and touches(side.cone, side, seen[group.b[0]]):
-            if same_program(fork):
-                detail = f"{group.b[0]} holds the same numbers in another arrangement"
-                yield Mismatch(
-                    Relation.DIFFERENT,
-                    side,
-                    seen[group.b[0]][0],
-                    _WEIGHTS,
-                    detail,
-                    _SAME_WEIGHTS,
-                )
-            return
+            yield Mismatch.of(None, side, held[next(iter(flat))][0], messages.LOST_FLAT_COPY)
 
 
 def _arguments(fork: Divergence) -> Iterator[Mismatch]:
@@ -235,10 +218,8 @@ def _arguments(fork: Divergence) -> Iterator[Mismatch]:
         # Where outputs part although their contexts are equal, other tokens come later and are no cause.
         for side, parts in zip(fork.sides, step.alignment.partly, strict=True):
             for part in () if fork.first_call else (p for p in parts if touches(side.cone, side, p.data)):
-                if _was_generated(part, fork.a if side.run is fork.b else fork.b):
-                    continue
-                detail = f"only run {side.run.label} reads some of the tokens of its call {part.call}"
-                yield Mismatch(None, side, part.data[0], _ARGUMENTS, detail)
+                if not _was_generated(part, fork.a if side.run is fork.b else fork.b):
+                    yield Mismatch.of(None, side, part.data[0], messages.FURTHER_TOKENS, call=part.call)
         if any(left):
             matches = *step.alignment.matches, *step.alignment.by_token
             matched = [[p for m in matches for p in (m.a, m.b)[i]] for i in (0, 1)]
@@ -250,9 +231,8 @@ def _in_pieces(fork: Divergence, argument: alignment.Argument) -> Iterator[Misma
     name, pieces, relation, _ = argument
     used = any(touches(side.cone, side, each.seen) for side, each in zip(fork.sides, pieces, strict=True))
     if used and relation not in (Relation.SAME, Relation.REARRANGED):
-        how = "do not make up" if relation else "cannot be put together like"
-        detail = f"b's pieces of the argument {name} {how} a's"
-        yield Mismatch(relation, fork.sides[1], pieces[1].seen[0], _ARGUMENTS, detail)
+        message = messages.OTHER_PIECES if relation else messages.UNLIKE_PIECES
+        yield Mismatch.of(relation, fork.sides[1], pieces[1].seen[0], message, name=name)
 
 
 def _was_generated(part: Part, other: Run) -> bool:
@@ -270,8 +250,9 @@ def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch
             relation = gaps.relation(ours[:1], theirs[:1])
             if relation is not Relation.SAME:
                 known = relation if gaps.comparable(ours[0].value, theirs[0].value) else None
-                how = "is rounded in one run" if relation in (Relation.ROUNDED, Relation.NEAR) else "differs"
-                yield Mismatch(known, side, theirs[0], _ARGUMENTS, f"the argument {name} {how}")
+                rounded = relation in (Relation.ROUNDED, Relation.NEAR)
+                message = messages.ROUNDED_ARGUMENT if rounded else messages.OTHER_ARGUMENT
+                yield Mismatch.of(known, side, theirs[0], message, name=name)
     for side, parts in zip(fork.sides, (match.a, match.b), strict=True):
         for seen in parts[0].data:
             # The other run may read the same labels outside its model.
@@ -279,8 +260,7 @@ def _within_match(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch
             elsewhere = [*other.sources, *(match.a if other is fork.a else match.b)[0].arguments]
             shared = any(seen.value.digest == found.value.digest for found in elsewhere if fork.start.ported)
             if seen not in paired and not shared and touches(side.suspects, side, [seen]):
-                detail = f"only run {side.run.label} passes the argument {seen.name}"
-                yield Mismatch(Relation.DIFFERENT, side, seen, _ARGUMENTS, detail)
+                yield Mismatch.of(Relation.DIFFERENT, side, seen, messages.LONE_ARGUMENT, name=seen.name)
 
 
 def _beside_equal_tokens(fork: Divergence, match: alignment.Match) -> Iterator[Mismatch]:
@@ -297,8 +277,7 @@ def _beside_equal_tokens(fork: Divergence, match: alignment.Match) -> Iterator[M
             is_other = gaps.relation(ours, theirs) in (Relation.DIFFERENT, Relation.REARRANGED)
             used = touches(side.cone, side, theirs) or touches(fork.sides[0].cone, fork.sides[0], ours)
             if is_other and used:
-                detail = f"the tokens are the same, but the argument {name} differs"
-                yield Mismatch(Relation.DIFFERENT, side, theirs[0], _ARGUMENTS, detail)
+                yield Mismatch.of(Relation.DIFFERENT, side, theirs[0], messages.BESIDE_TOKENS, name=name)
 
 
 def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[Part]]) -> Iterator[Mismatch]:
@@ -308,56 +287,45 @@ def _unmatched(fork: Divergence, left: list[list[Part]], everything: list[list[P
     groups = [[p for p in parts if p.module == first.module and p.data] for parts in everything]
     if not all(groups):
         return  # the other run computes without a model; the storages it reads are compared instead
-    leading = [[part.data[0].value for part in parts] for parts in groups]
     keys = alignment.row_keys(*groups)
+    same_elements = alignment.bag_of(groups[0]) == alignment.bag_of(groups[1])
+    if keys is None or (same_elements and alignment.shared_rows(*keys)[0] < len(keys[0])):
+        yield from _cut_otherwise(fork, side, first.data[0], groups)
+    else:
+        mismatch = _other_rows(fork, side, first.data[0], groups, keys)
+        yield replace(mismatch, gap=gap_of(groups[0][-1].data[0], groups[1][-1].data[0]))
+
+
+def _cut_otherwise(
+    fork: Divergence, side: Side, seen: Observation, groups: list[list[Part]]
+) -> Iterator[Mismatch]:
+    """The same elements in rows of another length are a choice of the program, and no other data."""
+    ours, theirs = ([part.data[0].value for part in parts] for parts in groups)
     (size_a, bag_a), (size_b, bag_b) = map(alignment.bag_of, groups)
-    same_elements = (size_a, bag_a) == (size_b, bag_b)
-    if keys is None or (same_elements and not _same_rows(keys)):
-        same_cuts = sorted(v.shape for v in leading[0]) == sorted(v.shape for v in leading[1])
-        if same_cuts or (size_a == size_b and bag_a != bag_b and leading[0][0].fits == leading[1][0].fits):
-            detail = f"the argument {first.data[0].name} or one beside it holds other values"
-            yield Mismatch(Relation.DIFFERENT, side, first.data[0], _ARGUMENTS, detail)
-        elif any(map(padding.is_packed, chain(*groups))):
-            detail = "the documents that the position ids mark are not those of the other run"
-            yield Mismatch(None, side, first.data[0], _ARGUMENTS, detail)
-        elif not same_elements and not _same_storages(fork, groups):
-            shapes = [listed(list(dict.fromkeys(v.shape for v in values)), 2) for values in leading]
-            detail = f"{first.data[0].name} has shape {shapes[0]} in a and {shapes[1]} in b"
-            remedy = "Feed both runs rows of the same length, or slices of one tensor."
-            yield Mismatch(None, side, first.data[0], _ARGUMENTS, detail, remedy)
-        return
-    counts = len(keys[0]), len(keys[1])
+    same_cuts = sorted(value.shape for value in ours) == sorted(value.shape for value in theirs)
+    if same_cuts or (size_a == size_b and bag_a != bag_b and ours[0].fits == theirs[0].fits):
+        yield Mismatch.of(Relation.DIFFERENT, side, seen, messages.OTHER_ELEMENTS, name=seen.name)
+    elif any(map(padding.is_packed, chain(*groups))):
+        yield Mismatch.of(None, side, seen, messages.OTHER_DOCUMENTS)
+    elif (size_a, bag_a) != (size_b, bag_b) and not _same_storages(fork, groups):
+        in_a, in_b = (list(dict.fromkeys(value.shape for value in values)) for values in (ours, theirs))
+        yield Mismatch.of(None, side, seen, messages.OTHER_SHAPES, name=seen.name, a=in_a, b=in_b)
+
+
+def _other_rows(
+    fork: Divergence, side: Side, seen: Observation, groups: list[list[Part]], keys: tuple
+) -> Mismatch:
     (in_b, repeats_a), (in_a, repeats_b) = alignment.shared_rows(*keys), alignment.shared_rows(*keys[::-1])
-    detail = (
-        f"a reads {counts[0]:,} rows, of which b has {in_b:,}; b reads {counts[1]:,}, of which a has {in_a:,}"
-    )
-    relation: Relation | None = Relation.DIFFERENT
-    remedy = SAME_DATA
+    counts = {"a": len(keys[0]), "b": len(keys[1]), "in_a": in_a, "in_b": in_b}
+    x, y = (parts[0].data[0].value for parts in groups)
     if repeats_a != repeats_b:
-        label, extra = ("b", repeats_b - repeats_a) if repeats_b > repeats_a else ("a", repeats_a - repeats_b)
-        detail += f"; {extra:,} of {label}'s rows are repeats"
-        remedy = (
-            "Give each rank its own rows (DistributedSampler; drop_last=True stops it from padding with "
-            "repeats)."
-        )
-    elif counts[0] == counts[1] and not in_a and leading[0][0].fits != leading[1][0].fits:
-        relation, detail = (
-            None,
-            f"the rows are {leading[0][0].dtype} in a and {leading[1][0].dtype} in b, and are grouped "
-            "differently",
-        )
-    elif len(fork.a.steps) != len(fork.b.steps) and (in_a == counts[1] or in_b == counts[0]):
-        relation = None
-        remedy = (
-            "The runs divide the same work into different steps; call optimizer.step() at the same points "
-            "in both."
-        )
-    gap = gap_of(*(parts[-1].data[0] for parts in groups))
-    yield Mismatch(relation, side, first.data[0], "the data", detail, remedy, gap)
-
-
-def _same_rows(keys: tuple) -> bool:
-    return alignment.shared_rows(*keys)[0] == len(keys[0])
+        repeats = {"label": "ab"[repeats_b > repeats_a], "repeats": abs(repeats_b - repeats_a)}
+        return Mismatch.of(Relation.DIFFERENT, side, seen, messages.REPEATED_ROWS, **counts, **repeats)
+    if counts["a"] == counts["b"] and not in_a and x.fits != y.fits:
+        return Mismatch.of(None, side, seen, messages.ROUNDED_ROWS, a=x, b=y)
+    if len(fork.a.steps) != len(fork.b.steps) and (in_a == counts["b"] or in_b == counts["a"]):
+        return Mismatch.of(None, side, seen, messages.OTHER_STEPS, **counts)
+    return Mismatch.of(Relation.DIFFERENT, side, seen, messages.OTHER_ROWS, **counts)
 
 
 def _same_storages(fork: Divergence, groups: list[list[Part]]) -> bool:

@@ -188,6 +188,72 @@ LEFT_GRADIENTS = Message(
 LEFT_STATE = OTHER_STATE._replace(
     seen="only run {run} starts with optimizer states from before the trace{name:?, such as {name}}"
 )
+OTHER_NUMBERS = OTHER_DATA._replace(
+    seen="{op} takes numbers that may be data, and the other run does not take the same"
+)
+READ_BY_PYTHON = Text("{detail}, and Python reads it")
+OTHER_ROWS = OTHER_DATA._replace(
+    seen="a reads {a:,} rows, of which b has {in_b:,}; b reads {b:,}, of which a has {in_a:,}"
+)
+REPEATED_ROWS = OTHER_ROWS._replace(
+    seen=OTHER_ROWS.seen + "; {repeats:,} of {label}'s rows are repeats",
+    remedy="Give each rank its own rows (DistributedSampler; drop_last=True stops it from padding with "
+    "repeats).",
+)
+OTHER_STEPS = OTHER_ROWS._replace(
+    remedy="The runs divide the same work into different steps; call optimizer.step() at the same points in "
+    "both."
+)
+ROUNDED_ROWS = OTHER_DATA._replace(
+    seen="the rows are {a.dtype} in a and {b.dtype} in b, and are grouped differently"
+)
+OTHER_ARGUMENT = Message(None, "the model's arguments", "the argument {name} differs", SAME_DATA)
+ROUNDED_ARGUMENT = OTHER_ARGUMENT._replace(seen="the argument {name} is rounded in one run")
+LONE_ARGUMENT = OTHER_ARGUMENT._replace(seen="only run {run} passes the argument {name}")
+BESIDE_TOKENS = OTHER_ARGUMENT._replace(seen="the tokens are the same, but the argument {name} differs")
+FURTHER_TOKENS = OTHER_ARGUMENT._replace(seen="only run {run} reads some of the tokens of its call {call}")
+OTHER_ELEMENTS = OTHER_ARGUMENT._replace(seen="the argument {name} or one beside it holds other values")
+OTHER_PIECES = OTHER_ARGUMENT._replace(seen="b's pieces of the argument {name} do not make up a's")
+UNLIKE_PIECES = OTHER_ARGUMENT._replace(
+    seen="b's pieces of the argument {name} cannot be put together like a's"
+)
+OTHER_DOCUMENTS = OTHER_ARGUMENT._replace(
+    seen="the documents that the position ids mark are not those of the other run"
+)
+OTHER_SHAPES = OTHER_ARGUMENT._replace(
+    seen="{name} has shape {a:2} in a and {b:2} in b",
+    remedy="Feed both runs rows of the same length, or slices of one tensor.",
+)
+OTHER_WEIGHTS = Message(
+    None,
+    "the starting weights",
+    "{names} start{one:?s} from other values",
+    "Seed both runs alike before the model is built, or load one state dict into both.",
+)
+REARRANGED_WEIGHT = OTHER_WEIGHTS._replace(seen="{name} holds the same numbers in another arrangement")
+ROUNDED_WEIGHT = OTHER_WEIGHTS._replace(
+    seen="{name} is {a.dtype} in a and {b.dtype} in b, and one is rounded"
+)
+OTHER_TENSORS = OTHER_WEIGHTS._replace(seen="a has {a} where b has {b}, with other values")
+OTHER_SHARDS = OTHER_WEIGHTS._replace(
+    seen="the pieces of {name} do not hold the other run's values",
+    remedy="Build the whole model from one seed or state dict, and cut each rank's shards from that.",
+)
+LOST_SHARDS = OTHER_SHARDS._replace(seen="{name} of run {run} was not found in the other run")
+LOST_FLAT_COPY = OTHER_SHARDS._replace(
+    seen="what the optimizers of run {run} hold was not found in the other run"
+)
+ROUNDED_SHARDS = OTHER_WEIGHTS._replace(
+    seen="{name} may be rounded in one run",
+    remedy="Give both runs the same rounded values, or cast them inside the trace.",
+)
+SHARED_STORAGE = Message(
+    None,
+    "the storages that the starting weights share",
+    "{name} shares its storage with {other} only in run {run}",
+    "Copy with copy.deepcopy, or with load_state_dict without assign=True. An update of one tensor changes "
+    "all that share its storage.",
+)
 OTHER_INPUTS = Message(None, "{what} differ")
 BARELY_DIFFERENT = Message(
     None,
