@@ -9,6 +9,7 @@ from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord
 
 _FACTOR = 30
+"""Sampled errors are good to a factor of about ten, so a smaller jump may be the samples' alone."""
 KINKED = (
     "threshold_backward",
     "hardtanh_backward",

@@ -30,6 +30,7 @@ _LOGARITHMS = ("log", "log2", "log10")
 """Near 1, a logarithm is a subtraction of 1."""
 _SUMS = ("sum", "mean", "dot", "mv", "mm", "addmm", "bmm", "cumsum")
 _GAIN = 8
+"""Three bits lost in one op. Ordinary sums of two terms lose one or two."""
 _GAIN_OF_A_SUM = 1000
 """A sum of terms of either sign comes out near zero by chance, so it has to cancel much more to count."""
 _VISIBLE = 3e-4
@@ -37,10 +38,13 @@ _VISIBLE = 3e-4
 _ROUNDINGS_BEFORE = 16
 """How many unit roundoffs a tensor from before the trace may be off. Its shadow takes it as exact."""
 _MERGED = 0.2
+"""The share of distinct values that a cast has to merge, or of decisions to flip, to be more than a few."""
 _MERGED_BEFORE_CANCELLING = 0.9
 """A cancellation magnifies any rounding and is a finding itself, so the cast must be worse than usual."""
 _RUINED = 0.1
+"""An error that leaves less than one digit."""
 _FELT = 0.01
+"""The error that has to reach a result, which then has two digits or fewer."""
 
 
 def _inherited(op: OpRecord) -> float:

@@ -25,8 +25,11 @@ from precaudit.records.trace import TraceRecord
 
 _NORMS = ("linalg_vector_norm", "norm")
 _FELT_IN_A_STEP = 0.01
+"""A clipping norm that is off by less only changes the step's size, and by less than a schedule does."""
 _FEW_ULPS = 4
+"""What math libraries promise for one elementary function."""
 _LONG_SUM = 256
+"""From so many terms of one size, the next is below the last digit of a running sum in bf16."""
 _UNBOUNDED = 64
 """Without a derived bound, an op must lose half its digits, and be off by this many ULPs."""
 

@@ -16,15 +16,19 @@ from precaudit.records.trace import Peak, TraceRecord, Window
 from precaudit.records.values import Kind
 
 _PEAKS = 16
+"""Places that a window keeps. It bounds the file's size."""
 _POINTS = 3
 """So many windows in a row make a trend."""
 _RECENT = 6
+"""Windows to look for a trend in. A run's early growth is no sign of what comes next."""
 _LEAST_GROWTH = 1.0
 """In bits: a value has to have doubled."""
 _HORIZON = 10
 """A trend is followed for at most this many times the stretch over which it was seen."""
 _MANY_LOST = 0.1
+"""Of the updates, by squared size. Less slows training down by too little to notice."""
 _ERROR_GROWTH, _COARSE = 16, 0.01
+"""An error has grown if it has lost four bits since the first window, and has two digits or fewer left."""
 
 
 def window_of(trace: TraceRecord, start: int) -> Window:
