@@ -1,6 +1,7 @@
 """What data-parallel scripts do beside their training step: evaluate, and report metrics."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -262,3 +263,19 @@ def test_gradients_that_share_a_bucket_are_no_suspects_for_each_other(on_ranks):
 
 def test_ranks_with_equal_bits_are_not_said_to_differ(on_ranks):
     assert compare(hooked(padded=9), on_ranks(hooked, "builtin", 9)).cause == "unequal_loss_weights"
+
+
+def with_gradients_on_rank_zero(run):
+    """As DeepSpeed's ZeRO records a small parameter: whole on each rank, with its gradient on one."""
+    observations = []
+    for seen in run.record.observations:
+        if seen.kind != "gradient":
+            observations.append(seen)
+        elif run.record.rank == 0:
+            observations.append(replace(seen, value=replace(seen.value, sharded=True)))
+    return precaudit.Trace(replace(run.record, observations=observations))
+
+
+def test_a_rank_without_a_shard_of_a_gradient_has_no_gradient_of_zero(on_ranks):
+    ranks = [with_gradients_on_rank_zero(run) for run in on_ranks(hooked, "undivided")]
+    assert compare(hooked(), ranks).cause == "gradient_scale"

@@ -33,7 +33,10 @@ def missing(fork: Divergence) -> Outcome | None:
     """Some parameters get a gradient in one run only."""
     for index, run in enumerate((fork.a, fork.b)):
         lacking = [result for result in failing(fork) if not (result.a, result.b)[index]]
-        if frozen := [result for result in lacking if result.name in run.steps[fork.step].frozen]:
+        untrained = set(run.steps[fork.step].frozen)
+        # A result for a fused weight stands for several tensors.
+        frozen = [r for r in lacking if r.fit and any(p.name in untrained for p in r.fit[index].pieces.all)]
+        if frozen:
             origin = Origin(run.label, (frozen[0].a or frozen[0].b)[0].site)
             return messages.FROZEN.at(origin, run=run, names=[result.name for result in frozen])
         if lacking and (cut := _cut(fork, index)):

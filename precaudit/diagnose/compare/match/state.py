@@ -41,6 +41,9 @@ class _Side:
     def _moved(self, start: Piece) -> Piece:
         now = self._by_rank(start.name)
         seen = [now[each.site.rank] for each in start.seen if each.site.rank in now]
+        if not seen and not start.value.sharded:
+            # DeepSpeed's ranks each hold the whole parameter, and only some of them a shard of its gradient.
+            seen = [each for each in now.values() if each.value.sharded]
         if not seen:  # no gradient is a gradient of zero
             return replace(start, seen=[], value=zero_like(start.value))
         # A replicated parameter's gradient can be a DTensor that is still a sum of parts.
