@@ -21,7 +21,7 @@ from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import RankError, describe
 from precaudit.records.graph import Role, Transfer
-from precaudit.records.ops import Site
+from precaudit.records.ops import NOT_RECORDED, Site
 from precaudit.rules.call import Call, tensors_in
 from precaudit.rules.registry import Unsupported
 
@@ -79,7 +79,7 @@ class Collectives:
                 try:
                     self._register(call, site, started, returned)
                 except Exception as error:
-                    self.builder.unaudited(site, _why_lost(error, "it could not be recorded"))
+                    self.builder.unaudited(site, _why_lost(error, NOT_RECORDED))
                 self.results.look()
         return returned
 

@@ -18,7 +18,7 @@ from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import describe
 from precaudit.records.graph import Role
-from precaudit.records.ops import Phase, Site
+from precaudit.records.ops import NOT_RECORDED, Phase, Site
 from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Observation
 from precaudit.rules import sparse
@@ -57,7 +57,7 @@ class Observer:
             try:
                 yield site
             except Exception as error:
-                self.builder.unaudited(site, f"it could not be recorded: {describe(error)}")
+                self.builder.unaudited(site, f"{NOT_RECORDED}: {describe(error)}")
 
     def observe(
         self, kind: Kind, name: str, tensor: Tensor, site: Site, call: int = 0, **options: Any

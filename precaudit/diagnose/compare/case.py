@@ -125,6 +125,8 @@ class Case:
     def evidence(self) -> Evidence:
         if self._note(Ground.RESULTS, None if self.results else Clue(messages.NOTHING_IN_COMMON)):
             return Evidence(compared=False)
+        if self._note(Ground.RESULTS, coverage.not_recorded(self.a) or coverage.not_recorded(self.b)):
+            return Evidence(compared=False)
         equal_bits = all(result.gap.identical for result in self.results) and not self.rounding.differing
         missing = self._unfinished() or coverage.uncompared(self.a, self.b, self.steps, strictly=equal_bits)
         ending = missing or other_endings(self.a, self.b) or coverage.hidden_calls(self.a, self.b, self.steps)

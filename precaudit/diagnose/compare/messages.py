@@ -82,6 +82,11 @@ NOTHING_IN_COMMON = Message(
     remedy="Trace the same model in both runs, or mark the values to compare with precaudit.watch(name, "
     "value).",
 )
+NOT_RECORDED = Message(
+    Doubt.UNCOMPARED,
+    "precaudit failed at some of its own work in a run, so that trace may lack a value",
+    remedy="If memory ran out, trace a smaller batch. Otherwise this is a fault of precaudit's.",
+)
 UNCOMPARED = Message(
     Doubt.UNCOMPARED,
     _AGREE_BUT + "there is no way to compare {what}",

@@ -5,6 +5,7 @@ from precaudit.diagnose.compare.clues.clue import Clue
 from precaudit.diagnose.compare.match.results import StepResults
 from precaudit.diagnose.compare.match.runs import Run
 from precaudit.diagnose.compare.outcome import Origin
+from precaudit.records.ops import NOT_RECORDED
 from precaudit.records.values import Kind, Observation
 
 
@@ -15,6 +16,12 @@ def uncompared(a: Run, b: Run, steps: list[StepResults], *, strictly: bool) -> C
             if strictly or not (_is_covered(a, 0, step, ours) and _is_covered(b, 1, step, theirs)):
                 return Clue(messages.UNCOMPARED, Origin(b.label, theirs[0].site), what=said)
     return None
+
+
+def not_recorded(run: Run) -> Clue | None:
+    """A value that is missing from the trace would pass for one that the run never made, or never changed."""
+    gap = next((gap for gap in run.unaudited if gap.reason.startswith(NOT_RECORDED)), None)
+    return Clue(messages.NOT_RECORDED, Origin(run.label, gap.site), run=run, seen=gap.reason) if gap else None
 
 
 def _is_covered(run: Run, index: int, step: StepResults, outputs: list[Observation]) -> bool:
