@@ -44,7 +44,8 @@ class Names:
         ]
         if not siblings:
             return None
-        distance, new = min(siblings, key=lambda sibling: abs(sibling[0]))
+        # Of two that are equally near, it belongs with the one before it, as an activation does.
+        distance, new = min(siblings, key=lambda sibling: (abs(sibling[0]), sibling[0] < 0))
         return (*new[:-1], str(int(new[-1]) + distance))
 
 

@@ -30,10 +30,9 @@ def rename(a: Run, b: Run, divided: bool) -> None:
     if not divided and a.seen(Kind.START).keys() == b.seen(Kind.START).keys():
         return  # one model, in which other values under a name are other weights
     naming = _Naming(run, reference, divided)
-    naming.by_content()
-    naming.pair_modules()
-    naming.by_gradients()
-    naming.by_first_use()
+    for find in (naming.by_content, naming.by_gradients, naming.by_modules, naming.by_first_use):
+        find()
+        naming.pair_modules()
     tensors = {rank: naming.settled(rank) for rank in run.traces}
     run.rename(lambda name, rank: tensors[rank].get(name, name), _STATE)
     run.rename(lambda name, rank: run.names[rank].boundary(name, run.label), BOUNDARIES)
@@ -74,6 +73,7 @@ class _Naming:
         theirs = _nests(weights, _called(self.reference)[None])
         called = _called(self.run)
         for rank, names in self.run.names.items():
+            names.modules = {}
             held = [
                 (s, names.tensors[s.name])
                 for s in self.ours[rank]
@@ -81,9 +81,11 @@ class _Naming:
             ]
             for weights_of, nest in _nests(held, called[rank]).items():
                 others = theirs.get(weights_of, [])
-                names.modules |= {path_of(module): path_of(module) for module in nest if module in others}
-                renamed = [m for m in nest if m not in others], [m for m in others if m not in nest]
-                names.modules |= {path_of(old): path_of(new) for old, new in zip(*renamed, strict=False)}
+                # A wrapper, such as an adapter, takes the name of what it wraps. A number says nothing.
+                named = [module for module in nest if module in others and not module[-1:].isdigit()]
+                rest = [m for m in nest if m not in named], [m for m in others if m not in named]
+                for old, new in (*zip(named, named, strict=True), *zip(*rest, strict=False)):
+                    names.modules[path_of(old)] = path_of(new)
 
     def by_gradients(self) -> None:
         """Tensors that start alike, such as norms' weights, differ in their gradients."""
@@ -106,7 +108,16 @@ class _Naming:
                     other for other, theirs in alike[_content(seen)] if gaps.between(vector, theirs).agrees
                 ]
                 if len(fitting) == 1:
-                    self._take_with_its_module(seen, fitting[0])
+                    self._take(seen, fitting[0])
+
+    def by_modules(self) -> None:
+        """A shard of a constant has other content than the whole. In a port, that shows a wrong guess."""
+        for rank, names in self.run.names.items():
+            taken = set(names.tensors.values())
+            for seen in self.ours[rank]:
+                other = self.theirs.get(names.by_module(seen.name))
+                if other and other.name not in taken and (self.divided or _content(seen) == _content(other)):
+                    self._take(seen, other)
 
     def by_first_use(self) -> None:
         """If both runs are left with equally many that start alike, both use them in one order."""
@@ -122,7 +133,7 @@ class _Naming:
             if len(tensors) == len(known[content]):
                 for copies, (other, *_) in zip(tensors, known[content], strict=True):
                     for seen in copies:
-                        self._take_with_its_module(seen, other)
+                        self._take(seen, other)
 
     def _in_order_of_use(self, run: Run, given: list[Observation]) -> dict[tuple, list[list[Observation]]]:
         """For each content, the tensors that have it, each with its copies on other ranks."""
@@ -135,25 +146,16 @@ class _Naming:
             found[_content(copies[when][0])].append(copies[when])
         return found
 
-    def _take_with_its_module(self, seen: Observation, other: Observation) -> None:
-        self._take(seen, other)
-        if seen.site.module and other.site.module and not seen.buffer:
-            self.run.names[seen.site.rank].modules[path_of(seen.site.module)] = path_of(other.site.module)
-
     def settled(self, rank: int) -> dict[str, str]:
-        """A name for each tensor of a rank. Those that their content has not settled go by their modules."""
+        """A name for each tensor of a rank. One that was not found keeps its own, if that is free."""
         names = self.run.names[rank]
         found, taken = dict(names.tensors), set(names.tensors.values())
-        for seen in self.ours[rank]:
-            if seen.name in found:
-                continue
-            name = names.by_module(seen.name)
-            # A shard of a constant has other content than the whole. In a port, that shows a wrong guess.
-            fits = name in self.theirs and (self.divided or _content(seen) == _content(self.theirs[name]))
-            if not fits and not (self.divided and seen.name in self.theirs):
-                name = seen.name
-            found[seen.name] = f"{name} (of {self.run.label})" if name in taken else name
-            taken.add(name)
+        for name in (seen.name for seen in self.ours[rank] if seen.name not in names.tensors):
+            # A stage's own numbering must not make it another stage's tensor.
+            is_other = name in taken or (
+                self.divided and name in self.theirs and names.by_module(name) != name
+            )
+            found[name] = f"{name} (of {self.run.label})" if is_other else name
         return found
 
 
