@@ -56,7 +56,7 @@ def look_inside(
         shadow = memory.shadow(rerun[name], provenance.memory.state(rerun[name]))
         fmt = min(narrowest, reference.working_format(call, real), key=lambda fmt: fmt.precision)
         left, own = whole.measure(shadow, exact[name]), reference.working_format(call, real)
-        differs = reference.is_unusual(left, own) or (in_sight and _is_isolated(left, own))
+        differs = reference.exceeds_an_approximation(left, own) or (in_sight and _is_isolated(left, own))
         if worst is Soundness.FAULTY or (differs and in_sight):
             found[name] = Inside.DIFFERS, fmt
         elif not differs:

@@ -294,7 +294,8 @@ def _estimate(measurement: Measurement, name: str, found: Found, rows: dict[str,
     if rows["real"].is_cpu or setup.is_foreign:
         error = whole.measure(rows["real"], rows["exact"])
         if setup.joins or not reference.is_unusual(error, fmt):
-            return {}
+            # A long sum may make such an error, or another formula. The ops inside the kernel tell which.
+            return {"is_unusual": setup.is_foreign and reference.exceeds_an_approximation(error, fmt)}
     if found.scale is not None:
         return {"is_unusual": True}
     cut = Cut(Piece(trim=setup.pieces[target.piece].trim), _operands([measurement], target.piece))

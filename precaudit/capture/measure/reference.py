@@ -118,6 +118,15 @@ def is_unusual(error: Whole, fmt: Format) -> bool:
     return bool(error.rel > usual or error.peak > 2 * usual)
 
 
+def exceeds_an_approximation(error: Whole, fmt: Format) -> bool:
+    """Whether an error is more than a formula for `fmt` may differ from the true one by, rounding aside.
+
+    No sum rounds here, so this allows only the 4 ULPs that math libraries promise in fp32.
+    """
+    allowed = min(usual_error(fmt), 4 * fmt.eps)
+    return bool(error.rel > allowed or error.peak > 2 * allowed)
+
+
 def usual_error(fmt: Format) -> float:
     return 2 * fmt.unit_roundoff + 16 * accumulator_for(fmt).unit_roundoff
 

@@ -148,3 +148,20 @@ def test_lists_that_overlap_get_their_shadows_and_no_false_finding():
         assert run.shadow(a).equal(true)
     assert not run.findings and len(run.ops) == 1
     assert ["several positions" in gap.reason for gap in run.unaudited] == [True]
+
+
+@torch.library.custom_op("measurements::linear", mutates_args=())
+def linear_with_a_branch(x: torch.Tensor, weight: torch.Tensor, off_by: float) -> torch.Tensor:
+    out = x @ weight
+    if x.dtype is torch.float32:
+        out *= 1 + off_by * torch.finfo().eps
+    return out
+
+
+@pytest.mark.parametrize(("off_by", "kinds"), [(0, []), (2, []), (7, ["inaccurate_op"])])
+def test_a_branch_for_fp32_gets_no_allowance_for_the_rounding_of_a_sum(off_by, kinds):
+    torch.manual_seed(0)
+    x, weight = torch.randn(16, 32), torch.randn(32, 10)
+    with precaudit.trace(quiet=True) as run:
+        linear_with_a_branch(x, weight, off_by)
+    assert [finding.kind for finding in run.findings] == kinds and not run.unaudited
