@@ -287,7 +287,7 @@ class _CompiledCall:
 def _positional(kind: type[nn.Module], count: int) -> list[str]:
     """The names of `forward`'s first arguments, so that passing one by keyword changes nothing."""
     names = []
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, AttributeError):  # a TorchScript module's class has no `forward`
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [*names, *(f"arg{i}" for i in range(len(names), count))]

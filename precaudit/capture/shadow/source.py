@@ -83,7 +83,9 @@ class Source:
 
     def may_import(self, other: "Source") -> bool:
         path = Path(other.file)
-        return bool({path.parent.name, path.stem, "__main__"} & self.imports)
+        # A package may pass on the names of its modules. A plain folder does not.
+        by_its_package = path.parent.name in self.imports and path.with_name("__init__.py").exists()
+        return by_its_package or not self.imports.isdisjoint((path.stem, "__main__"))
 
     def fetches(self, name: str) -> Iterator[ast.expr]:
         """The expressions that may give an attribute of this name without spelling it as one."""
