@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 def sketched(flat, offset=0):
     terms = sum(sketch.term(row, block) for row, block in sketch.blocks(flat, offset))
-    return torch.from_numpy(sketch.folded(terms.numpy()))
+    return torch.from_numpy(sketch.folded(terms.cpu().numpy()))
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 1000])
