@@ -186,9 +186,14 @@ def with_room(work: Callable[..., Found], *tensors: Tensor | None) -> Found:
     if len({tensor.is_cpu for tensor in tensors if tensor is not None}) == 1:
         with suppress(torch.OutOfMemoryError):
             return work(*tensors)
+    return work(*copied_once(tensors, lambda tensor: tensor.cpu()))
+
+
+def copied_once(tensors: tuple[Tensor | None, ...], copy: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
+    """A copy of each. A tensor that is given twice is copied once, so its copies are one object too."""
     distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
-    copies = {key: tensor.cpu() for key, tensor in distinct.items()}
-    return work(*map(copies.get, map(id, tensors)))
+    copies = {key: copy(tensor) for key, tensor in distinct.items()}
+    return [copies.get(id(tensor)) for tensor in tensors]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from precaudit.capture.shadow import following
 from precaudit.capture.shadow.replay import Operands
 from precaudit.records.graph import Argument, Role
 from precaudit.rules import decisions
-from precaudit.rules.call import Call, is_inexact, tensors_in
+from precaudit.rules.call import Call, is_inexact
 from precaudit.rules.registry import Results, Rule
 from precaudit.rules.sampling import SMALL
 
@@ -59,14 +59,13 @@ class Plan:
     def __init__(self, call: Call, rule: Rule, exhaustive: bool) -> None:
         op, tensors = call.op, call.tensors()
         self.rule, self.exhaustive, self.written = rule, exhaustive, rule.written(call)
-        self.names = [name for name in op.tensors for _ in tensors_in(call.args.get(name))]
-        """For each of the call's tensors, its argument."""
+        self.operands = Operands(call, rule)
+        self.names = self.operands.names
         unread = rule.overwrites + op.outs + (rule.ignores(call) if rule.ignores else ())
         self.reads = [name not in unread for name in self.names]
         self.patches = bool(rule.patches and rule.patches(call))
         self.arguments = scalar_arguments(call)
         self.may_quantise = following.may_quantise(op) or following.casts_to_fp8(call)
-        self.operands = Operands(call, rule)
         self.before = Outcome(self, call, {})
         """What can be said before the op has run."""
         self.target: int | None = None

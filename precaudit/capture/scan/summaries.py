@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.devices.staging import SENT_WHOLE, Staging, with_room
+from precaudit.capture.devices.staging import SENT_WHOLE, Staging, copied_once, with_room
 from precaudit.capture.scan.elements import Elements, components
 from precaudit.capture.scan.twins import Twins
 from precaudit.numerics.formats import dtype_name
@@ -109,9 +109,7 @@ class Summaries:
         with self._staging:
             if math.prod(shape) > SENT_WHOLE:
                 return with_room(passes, *tensors)
-            distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
-            copies = {key: self._staging.take(tensor) for key, tensor in distinct.items()}
-        sent = [copies.get(id(tensor)) for tensor in tensors]
+            sent = copied_once(tensors, self._staging.take)
         return [lambda: _joined(passes(*sent))]
 
     def _elements(self, tensor: Tensor) -> Elements:

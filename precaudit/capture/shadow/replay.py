@@ -31,9 +31,10 @@ class Operands:
         self.outs: list[int] = []
         self.deciding: list[int] = []
         self.read: list[int] = []
-        names = [name for name in op.tensors for _ in tensors_in(call.args.get(name))]
+        self.names = [name for name in op.tensors for _ in tensors_in(call.args.get(name))]
+        """For each of the call's tensors, its argument."""
         written = rule.written(call)
-        for position, name in enumerate(names):
+        for position, name in enumerate(self.names):
             if name in op.outs:
                 self.outs.append(position)
             elif name in written:
