@@ -72,14 +72,12 @@ def _jit_tracer_paused() -> Iterator[None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Run precaudit's own tensor work where no mode, autocast, autograd, transform or JIT tracer sees it."""
-    with (
-        _jit_tracer_paused() if torch._C._is_tracing() else nullcontext(),
-        torch._C._DisableFuncTorch() if is_transforming() else nullcontext(),
-        no_dispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._ExcludeDispatchKeyGuard(_OBSERVERS),
-    ):
-        yield
+    with no_dispatch(), no_torch_function(), torch._C._ExcludeDispatchKeyGuard(_OBSERVERS):
+        if not (torch._C._is_tracing() or is_transforming()):  # as for nearly every hook
+            yield
+            return
+        with _jit_tracer_paused(), torch._C._DisableFuncTorch() if is_transforming() else nullcontext():
+            yield
 
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -114,6 +112,11 @@ def schema(func: OpOverload) -> Any:
     return func._schema
 
 
+def caller(func: OpOverload) -> Callable[..., Any]:
+    """What calling the op calls. Only a subclass, as for script objects, has Python of its own to run."""
+    return func._op if type(func) is OpOverload else func
+
+
 def has_kernel(func: OpOverload, key: str) -> bool:
     name = func.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
@@ -136,9 +139,12 @@ def pop_mode() -> TorchDispatchMode:
     return torch._C._pop_torch_dispatch_stack(None)
 
 
+mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
 def active_modes() -> list[TorchDispatchMode]:
     """This thread's dispatch modes, the one nearest the kernels first."""
-    return list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
+    return list(map(torch._C._get_dispatch_stack_at, range(mode_count())))
 
 
 @contextmanager
@@ -239,9 +245,8 @@ def saved_tensors_unhooked() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
-def is_transforming() -> bool:
-    """Whether this is inside `vmap` or another of `torch.func`'s transforms."""
-    return torch._C._are_functorch_transforms_active()
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether this is inside `vmap` or another of `torch.func`'s transforms."""
 
 
 def refuses_number(func: OpOverload) -> bool:

@@ -102,3 +102,13 @@ def stepping_optimizer() -> torch.optim.Optimizer | None:
             names = frame.f_locals
             return None if "out" in names else names["self"]  # with a result, it has updated already
     return None
+
+
+def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """`named_children()`. A trace asks this of every module several times a step, and torch's own is slow."""
+    return list(module.named_children()) if module._modules else []
+
+
+def members_of(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The module's own parameters and buffers, each as pairs of a name and a tensor or None."""
+    return module._parameters.items(), module._buffers.items()

@@ -54,8 +54,8 @@ def are_ordinary(tensors: list[Tensor]) -> bool:
             return False
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             return False
-    lazy = any(map(Tensor.is_neg, tensors)) or any(map(Tensor._is_zerotensor, tensors))
-    return not lazy and all(map(torch._C._has_storage, tensors))
+    lazy = True in map(Tensor.is_neg, tensors) or True in map(Tensor._is_zerotensor, tensors)
+    return not lazy and False not in map(torch._C._has_storage, tensors)
 
 
 def is_lazy(tensor: Tensor) -> bool:

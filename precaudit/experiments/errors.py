@@ -41,7 +41,7 @@ def error_stats(actual: Tensor, reference: Tensor, fmt: Format) -> ErrorStats:
     rel, max_abs, median, p99, largest, position, *histogram = columns
     rel = math.inf if math.isnan(rel) else rel
     return ErrorStats(
-        *(rel, max_abs, median, p99, largest, correct_bits(rel, fmt)),
+        *(rel, max_abs, median, p99, largest, float(correct_bits(rel, fmt))),
         histogram=tuple(map(int, histogram)),
         measured=error.numel(),
         worst_index=index_of(int(position), error),

@@ -102,7 +102,12 @@ def gradient_errors(
     rel = together(pair for pairs in norms.values() for pair in pairs)
     stats = error_stats(torch.cat(actuals), torch.cat(truths), FP32)
     stats = replace(
-        stats, rel=rel, max_abs=largest, bits=correct_bits(rel, FP32), sampled=stride > 1, worst_index=()
+        stats,
+        rel=rel,
+        max_abs=largest,
+        bits=float(correct_bits(rel, FP32)),
+        sampled=stride > 1,
+        worst_index=(),
     )
     return stats, {module: together(pairs) for module, pairs in norms.items()}
 

@@ -1,7 +1,8 @@
 """Small summaries that see every element of a tensor: linear sketches and hashes.
 
 All are keyed by an element's index in row-major order, never by its place in memory, and none
-synchronises a GPU.
+synchronises a GPU. The elements lie along the last axis. Any axes before it count tensors, which are
+summarised each on its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,25 +29,25 @@ def blocks(flat: Tensor, offset: int = 0) -> Iterator[tuple[int, Tensor]]:
     """`flat`, which starts `offset` elements into a whole, as (first row, `[rows, WIDTH]`), zero-padded."""
     rows_at_once = 256 if flat.is_cpu else 1 << 15  # on the CPU a block stays in the cache between passes
     row, before = divmod(offset, WIDTH)
-    start, n = 0, flat.numel()
+    start, (*tensors, n) = 0, flat.shape
     while start < n:
         rows = min(rows_at_once, (n - start) // WIDTH)
         if before or not rows:
-            part = flat[start : start + WIDTH - before]
-            block = flat.new_zeros(1, WIDTH)
-            block[0, before : before + part.shape[0]] = part
-            start, before = start + part.shape[0], 0
+            part = flat[..., start : start + WIDTH - before]
+            block = flat.new_zeros(*tensors, 1, WIDTH)
+            block[..., 0, before : before + part.shape[-1]] = part
+            start, before = start + part.shape[-1], 0
         else:
-            block = flat[start : start + rows * WIDTH].view(rows, WIDTH)
+            block = flat[..., start : start + rows * WIDTH].view(*tensors, rows, WIDTH)
             start += rows * WIDTH
         yield row, block
-        row += block.shape[0]
+        row += block.shape[-2]
 
 
 def folded(terms: np.ndarray) -> np.ndarray:
     """A sketch of 256 numbers from the sum of its blocks' terms. Its norm is the tensor's, to about 10%."""
-    signed = terms * weights.array(BY_COLUMN, WIDTH, 2).T
-    return signed.reshape(2, -1, BUCKETS).sum(1).reshape(-1) * 0.5**0.5
+    signed, tensors = terms * weights.array(BY_COLUMN, WIDTH, 2).T, terms.shape[:-2]
+    return signed.reshape(*tensors, 2, -1, BUCKETS).sum(-2).reshape(*tensors, -1) * 0.5**0.5
 
 
 def digest_of(sums: Sequence[Sequence[Tensor]]) -> Tensor:
@@ -54,40 +55,41 @@ def digest_of(sums: Sequence[Sequence[Tensor]]) -> Tensor:
     if not sums:
         return torch.zeros((), dtype=torch.int64, device="cpu")
     by_column, by_row = zip(*sums, strict=True)
-    joined = torch.cat([sum(by_column[1:], by_column[0]), *by_row])
-    return (_mix(joined) * weights.integers(OF_SUMS, joined.shape[0], joined.device)).sum()
+    joined = torch.cat([sum(by_column[1:], by_column[0]), *by_row], -1)
+    return (_mix(joined) * weights.integers(OF_SUMS, joined.shape[-1], joined.device)).sum(-1)
 
 
 def word_sums(block: Tensor) -> tuple[Tensor, Tensor]:
     """The wrapping sums of a block's columns and of its rows, read as 64-bit words."""
-    if block.storage_offset() * block.element_size() % 8:
-        block = block.clone()
-    words = block.view(torch.int64)
-    return words.sum(0), words.sum(1)
+    flat = block.reshape(-1)
+    if flat.storage_offset() * flat.itemsize % 8:
+        flat = flat.clone()
+    words = flat.view(torch.int64).view(*block.shape[:-1], -1)
+    return words.sum(-2), words.sum(-1)
 
 
 def term(row: int, block: Tensor) -> Tensor:
     """What an fp64 block that starts at `row` contributes to a sketch."""
-    return weights.reals(BY_ROW, row + block.shape[0], 2, block.device)[row:].T @ block
+    return weights.reals(BY_ROW, row + block.shape[-2], 2, block.device)[row:].T @ block
 
 
 def digest(tensor: Tensor) -> Tensor:
-    """A hash of the tensor's bits."""
+    """A hash of all the tensor's bits."""
     return digest_of([word_sums(block) for _, block in blocks(tensor.contiguous().view(-1))])
 
 
-def bag(block: Tensor) -> Tensor:
+def bag(flat: Tensor) -> Tensor:
     """A hash of fp64 elements that ignores their order and zeros, and adds up over parts."""
-    return _mix(_mix(block.view(torch.int64)).mul_(BAG_FACTORS[0])).sum() * BAG_FACTORS[1]
+    return _mix(_mix(flat.view(torch.int64)).mul_(BAG_FACTORS[0])).sum(-1) * BAG_FACTORS[1]
 
 
 def row_sketches(rows: Tensor, columns: int) -> Tensor:
-    """`columns` projections of each row of an fp64 matrix."""
-    count, length = rows.shape
-    inner = inner_length(length)
-    if inner < length:
-        rows = (rows.reshape(-1, inner) @ weights.reals(INNER, inner, 1, rows.device)[:, 0]).view(count, -1)
-    return rows @ weights.reals(OUTER, rows.shape[1], columns, rows.device)
+    """`columns` projections of each row of fp64 elements."""
+    inner = inner_length(rows.shape[-1])
+    if inner < rows.shape[-1]:
+        parts = rows.reshape(-1, inner) @ weights.reals(INNER, inner, 1, rows.device)[:, 0]
+        rows = parts.view(*rows.shape[:-1], -1)
+    return rows @ weights.reals(OUTER, rows.shape[-1], columns, rows.device)
 
 
 def unmasked(x: Tensor, *, narrow: bool = False) -> Tensor:

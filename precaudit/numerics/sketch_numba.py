@@ -145,7 +145,7 @@ def moments(values: Any, weights: Any) -> Any:
 
 @summing
 def whole_error(real: Any, true: Any) -> tuple[float, float, float, float]:
-    """The sums of the squares of the errors and of the real values, and the largest size of each."""
+    """The L2 norms of the error and of the real values, and the largest size of each."""
     error = size = 0.0
     worst = largest = np.int64(0)
     for j in range(len(real)):
@@ -155,7 +155,7 @@ def whole_error(real: Any, true: Any) -> tuple[float, float, float, float]:
         # Sizes are ordered as their bits are, and only a maximum of integers gets vector instructions.
         worst = max(worst, np.float64(abs(gap)).view(np.int64))
         largest = max(largest, np.float64(abs(x)).view(np.int64))
-    return error, size, np.int64(worst).view(np.float64), np.int64(largest).view(np.float64)
+    return np.sqrt(error), np.sqrt(size), np.int64(worst).view(np.float64), np.int64(largest).view(np.float64)
 
 
 @compiled

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +17,8 @@ def norms(rows: Tensor) -> Tensor:
     """The L2 norm of each row, also where the squares would overflow or vanish."""
     found = torch.linalg.vector_norm(rows, dim=-1)
     if rows.is_cpu:
-        values = _torch.as_array(found.detach())
-        doubtful = ~((values > 1e-140) & (values < 1e140))
-        if not doubtful.any() or not rows[torch.as_tensor(doubtful, device="cpu")].any():
+        doubtful = ~((found > 1e-140) & (found < 1e140))
+        if not rows[doubtful].any():
             return found
     peak = rows.abs().amax(-1, keepdim=True).clamp_(1e-300, 1e300)
     return torch.linalg.vector_norm(rows / peak, dim=-1) * peak[..., 0]
@@ -69,5 +69,7 @@ def ulp_ranks(ulps: Tensor, bins: Sequence[float], lengths: Tensor) -> tuple[Ten
     return ordered.gather(1, ranks), torch.cat([below[:, :1], below.diff()], 1)
 
 
-def correct_bits(rel: float, fmt: Format) -> float:
-    return float(fmt.precision) if rel == 0 else min(float(fmt.precision), max(0.0, -math.log2(rel)))
+def correct_bits(rel: Any, fmt: Format) -> Any:
+    """Of a relative error or an array of them. A NaN has none."""
+    with np.errstate(divide="ignore"):
+        return np.fmax(-np.log2(rel), 0.0).clip(max=fmt.precision) + 0.0  # and no negative zero

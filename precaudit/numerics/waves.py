@@ -67,6 +67,6 @@ def from_products(products: np.ndarray) -> np.ndarray:
     They are scaled so that their norm estimates the tensor's.
     """
     cosines, sines = _WAVES, _WAVES + COUNT
-    real = products[cosines, cosines] - products[sines, sines]
-    imaginary = products[cosines, sines] + products[sines, cosines]
-    return np.concatenate([real, imaginary]) / COUNT**0.5
+    real = products[..., cosines, cosines] - products[..., sines, sines]
+    imaginary = products[..., cosines, sines] + products[..., sines, cosines]
+    return np.concatenate([real, imaginary], -1) / COUNT**0.5

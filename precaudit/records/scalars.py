@@ -42,8 +42,9 @@ def is_hidden(argument: Argument) -> bool:
 
 def without_data(nodes: Nodes, data: Collection[int], summarised: Collection[int]) -> Nodes:
     """`data` are the nodes that hold elements of it, and `summarised` the steps whose reads are lost."""
-    reads = {key: node for key, node in nodes.items() if _is_read(node) and node.inputs[0] in data}
-    found = {key: node for key, node in nodes.items() if not _is_read(node)}
+    given = {key: node for key, node in nodes.items() if node.role is Role.ESCAPE and node.output == GIVEN}
+    reads = {key: node for key, node in given.items() if node.inputs[0] in data}
+    found = {key: node for key, node in nodes.items() if key not in given}
     for key in _sources(nodes, reads.values(), data):
         found[key] = altered(found[key], arguments=(READ,))
     slots = _with_data(nodes, reads, summarised)
@@ -52,10 +53,6 @@ def without_data(nodes: Nodes, data: Collection[int], summarised: Collection[int
     for indices in _indices_by_place(nodes):
         _hide(found, indices, with_digest=len(set(indices.values())) > 1)
     return found
-
-
-def _is_read(node: Node) -> bool:
-    return node.role is Role.ESCAPE and node.output == GIVEN
 
 
 def _sources(nodes: Nodes, reads: Iterable[Node], data: Collection[int]) -> list[int]:
@@ -71,10 +68,15 @@ def _sources(nodes: Nodes, reads: Iterable[Node], data: Collection[int]) -> list
 def _operands(node: Node) -> dict[str, float]:
     found: dict[str, float] = {}
     for name, value in node.arguments:
-        if isinstance(value, bool) or not isinstance(value, (int, float)) or not math.isfinite(value):
+        if (name, value) == ("alpha", 1):  # which every addition has
             continue
         is_operand = name in _OPERANDS or is_a_launch(node.site.op)  # whose names tell nothing
-        if is_operand and (name, value) != ("alpha", 1):  # which every addition has
+        if (
+            is_operand
+            and isinstance(value, (int, float))
+            and type(value) is not bool
+            and math.isfinite(value)
+        ):
             found[name] = value
     return found
 
@@ -90,7 +92,7 @@ def _with_data(nodes: Nodes, reads: Nodes, summarised: Collection[int]) -> dict[
         site = node.site
         if key in reads:
             known.update(number for _, number in node.arguments)
-        if site.phase is Phase.OPTIMIZER or node.role is Role.ESCAPE:
+        if not node.arguments or site.phase is Phase.OPTIMIZER or node.role is Role.ESCAPE:
             continue
         line = site.file, site.line
         for name, number in _operands(node).items():
@@ -103,9 +105,10 @@ def _with_data(nodes: Nodes, reads: Nodes, summarised: Collection[int]) -> dict[
                 lines.add(line)
             elif site.phase is Phase.FORWARD:
                 literals.add((*line, number))
-        limits = {name: x for name, x in node.arguments if name in _LIMITS and isinstance(x, int)}
-        if site.op == "aten.slice_backward" and not known.isdisjoint(x for x in limits.values() if x):
-            found |= {(key, name): x for name, x in limits.items()}  # as in `t : t + 1`
+        if site.op == "aten.slice_backward":
+            limits = {name: x for name, x in node.arguments if name in _LIMITS and isinstance(x, int)}
+            if not known.isdisjoint(x for x in limits.values() if x):
+                found |= {(key, name): x for name, x in limits.items()}  # as in `t : t + 1`
     return found
 
 
@@ -113,7 +116,9 @@ def _read_earlier(nodes: Nodes) -> set[float]:
     """The floats that came out of an fp32 array, though no read shows it, and that vary at one place."""
     by_place = defaultdict(set)
     for node in nodes.values():
-        if node.site.phase is not Phase.FORWARD or node.role is Role.ESCAPE or node.returned is not None:
+        if not node.arguments or node.site.phase is not Phase.FORWARD:
+            continue
+        if node.role is Role.ESCAPE or node.returned is not None:
             continue
         for name, number in _operands(node).items():
             # A literal either needs all of fp64's digits, as 0.1 does, or few, as 0.5 does.

@@ -19,6 +19,7 @@ The index of an op's worst element is often a token or a label, so a file has it
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -104,6 +105,7 @@ def _is_data(seen: Observation, derived: set[int], copies: set[int]) -> bool:
     return seen.kind in (Kind.SOURCE, Kind.DRAW)  # known noise could be taken off a noisy input
 
 
+@cache
 def _is_discrete(dtype: str) -> bool:
     return "float" not in dtype and "complex" not in dtype
 
@@ -112,7 +114,7 @@ def _derived(nodes: Nodes) -> set[int]:
     """The nodes that depend on a parameter or a buffer, or on another rank."""
     found: set[int] = set()
     for key, node in nodes.items():
-        if not found.isdisjoint(node.inputs) or node.role is Role.STATE or node.site.op.startswith("c10d."):
+        if node.role is Role.STATE or not found.isdisjoint(node.inputs) or node.site.op.startswith("c10d."):
             found.add(key)
     return found
 
@@ -121,14 +123,16 @@ def _copies(nodes: Nodes, stores: Collection[int | None] = ()) -> set[int]:
     """The nodes that hold elements of sources or of `stores`, with no arithmetic or rounding."""
     found = set()
     for key, node in nodes.items():
-        if node.role is Role.COMPUTE and key not in stores:
+        if node.role is Role.SOURCE or key in stores:
+            found.add(key)
+        if node.role not in (Role.MOVE, Role.CAST):
             continue
         given = [nodes[earlier] for earlier in node.inputs if earlier in found]
         widened = node.role is Role.CAST and all(
             _is_discrete(n.dtype) or node.dtype == "float64" for n in given
         )
         moved = (node.role is Role.MOVE or widened) and bool(given) and len(given) == len(node.inputs)
-        if node.role is Role.SOURCE or key in stores or moved:
+        if moved:
             found.add(key)
     return found
 
@@ -194,12 +198,13 @@ def _sealed(value: Value, key: Value | None) -> Value:
     def wave(array: Array | None) -> Array | None:
         return waves.first_only(array) if array is not None and placed else None
 
-    placed = value.numel > FEW and (_width(value) > 1 or value.numel > WHOLE)
+    numel = value.numel
+    placed = numel > FEW and (numel > WHOLE or _width(value) > 1)
     return altered(
         value,
         sealed=True,
-        real=whole(value.real),
-        shadow=whole(value.shadow),
+        real=(real := whole(value.real)),
+        shadow=real if value.shadow is value.real else whole(value.shadow),
         real_rows=rows(value.real_rows),
         shadow_rows=rows(value.shadow_rows),
         real_waves=wave(value.real_waves),
@@ -285,7 +290,7 @@ def _without_tokens(nodes: Nodes, arguments: Iterable[int | None], data: set[int
     for key, node in nodes.items():
         if node.escaped is not None and node.dtype != "bool" and data.issuperset(node.inputs):
             found[key] = _without_value(node)
-        if not _is_integer(node) or node.output == scalars.GIVEN:
+        if "int" not in node.dtype or node.output == scalars.GIVEN:
             continue
         if node.role in (Role.DECISION, Role.DRAW) or not chosen.isdisjoint(node.inputs):
             chosen.add(key)
@@ -302,15 +307,11 @@ def _without_value(read: Node) -> Node:
     return altered(read, escaped=None, digest=_digest(read.escaped[0]))
 
 
-def _is_integer(node: Node) -> bool:
-    return "int" in node.dtype
-
-
 def _integer_ancestors(nodes: Nodes, keys: Iterable[int | None]) -> set[int]:
     found, todo = set(), list(keys)
     while todo:
         key = todo.pop()
-        if key is not None and key in nodes and key not in found and _is_integer(nodes[key]):
+        if key is not None and key in nodes and key not in found and "int" in nodes[key].dtype:
             found.add(key)
             todo += nodes[key].inputs
     return found

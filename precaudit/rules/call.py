@@ -1,6 +1,6 @@
 """One call of an op, with its arguments by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -14,8 +14,9 @@ from precaudit.rules.repeats.state import State
 BEFORE = "<state of the kernel>"
 """An extra argument of another library's op: the `State` from before the real call."""
 
-Places = list[tuple[str, int | list[int | None]]]
-"""For each argument of a call that holds tensors, their positions among all of its tensors."""
+Places = list[tuple[str, Any]]
+"""For each argument of a call that holds tensors, where they are among all of its tensors: a position, a
+slice, or a list of positions and Nones."""
 
 
 class Signature:
@@ -23,7 +24,7 @@ class Signature:
 
     def __init__(self, func: _torch.OpOverload) -> None:
         schema = _torch.schema(func)
-        self.func = func
+        self.func, self.run = func, _torch.caller(func)
         self.namespace, self.base = schema.name.split("::")
         self.name = f"{self.namespace}.{self.base}"
         self.names = tuple(a.name for a in schema.arguments)
@@ -108,50 +109,50 @@ class Call:
         self, returned: Any, names: Sequence[str | None], changed: Sequence[str]
     ) -> dict[str, Tensor]:
         """By name, the tensors that this call returned, and those among its arguments that it `changed`."""
-        if not changed and isinstance(returned, Tensor):
-            return {names[0] or "_0": returned}
         pairs = []
         if returned is not None:
-            values = returned if len(self.op.returns) > 1 else (returned,)
+            values = returned if self.op.returns[1:] else (returned,)
             pairs = [
                 (name or f"_{i}", value) for i, (name, value) in enumerate(zip(names, values, strict=False))
             ]
         found = {}
         for name, value in (*pairs, *zip(changed, map(self.args.get, changed), strict=True)):
-            items = tensors_in(value)
-            if len(items) == 1:
-                found[name] = items[0]
-            else:
-                found |= {f"{name}[{i}]": item for i, item in enumerate(items)}
+            match _tensors_among((value,)):
+                case [tensor]:
+                    found[name] = tensor
+                case items:
+                    found |= {f"{name}[{i}]": item for i, item in enumerate(items)}
         return found
 
     def tensors(self) -> list[Tensor]:
         if self._tensors is None:
-            found, args = [], self.args
-            for name in self.op.tensors:
-                if isinstance(value := args.get(name), Tensor):
-                    found.append(value)
-                elif value is not None:
-                    found += tensors_in(value)
-            self._tensors = found
+            self._tensors = _tensors_among(map(self.args.get, self.op.tensors))
         return self._tensors
+
+    def names(self) -> list[str]:
+        """For each of its `tensors()`, the argument."""
+        return [name for name in self.op.tensors for _ in tensors_in(self.args.get(name))]
 
     def places(self) -> Places:
         places: Places = []
-        position = count()
+        start = 0
         for name in self.op.tensors:
-            value = self.args.get(name)
-            if isinstance(value, Tensor):
-                places.append((name, next(position)))
-            elif isinstance(value, (list, tuple)):
+            value: Any = self.args.get(name)
+            if is_tensor_type(type(value)):
+                places.append((name, start))
+            elif is_list_type(type(value)) and type(None) not in map(type, value):
+                places.append((name, slice(start, start + len(value))))
+            elif is_list_type(type(value)):
+                position = count(start)
                 places.append((name, [None if item is None else next(position) for item in value]))
+            start += len(tensors_in(value))
         return places
 
     def with_tensors(self, places: Places, tensors: list[Tensor]) -> "Call":
         """The same call with these in place of its `tensors()`."""
         args = dict(self.args)
         for name, at in places:
-            args[name] = tensors[at] if type(at) is int else [i if i is None else tensors[i] for i in at]  # type: ignore[union-attr]
+            args[name] = tensors[at] if type(at) in (int, slice) else _among_nones(at, tensors)
         call = Call(self.op, args, self.read, self.copied)
         call._tensors = tensors
         return call
@@ -165,7 +166,7 @@ class Call:
         return [self.args.get(name) for name in self.op.names if name not in self.op.tensors]
 
     def run(self) -> Any:
-        return self._run(self.op.func) if BEFORE in self.args else self.op.func(**self.args)
+        return self._run(self.op.func) if BEFORE in self.args else self.op.run(**self.args)
 
     def run_kernel(self) -> Any:
         """Call the op's kernel itself, so that a dispatch mode sees the ops inside it and not this one."""
@@ -180,22 +181,39 @@ class Call:
         return self.args[BEFORE].repeat(work) if BEFORE in self.args else work()
 
 
+def subclasses_of(*bases: type) -> Callable[[type], bool]:
+    """A quick test. Every op asks about every argument, and `isinstance` is slow for `Tensor`'s metaclass."""
+    return cache(lambda kind: issubclass(kind, bases))
+
+
+is_tensor_type, is_list_type = subclasses_of(Tensor), subclasses_of(list, tuple)
+
+
 def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
+    if is_tensor_type(type(value)):
         return convert(value)
-    if isinstance(value, (list, tuple)):
+    if is_list_type(type(value)):
         return [map_tensors(convert, item) for item in value]
     return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
+    return [value] if type(value) is Tensor else _tensors_among((value,))
+
+
+def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
     found: list[Tensor] = []
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            found += (item,) if isinstance(item, Tensor) else tensors_in(item)
+    for value in values:
+        for item in value if is_list_type(type(value)) else (value,):
+            if is_tensor_type(type(item)):
+                found += (item,)
+            elif is_list_type(type(item)):
+                found += _tensors_among(item)
     return found
+
+
+def _among_nones(positions: list[int | None], tensors: list[Tensor]) -> list[Tensor | None]:
+    return [None if i is None else tensors[i] for i in positions]
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -15,8 +15,13 @@ def _by_position(call: Call) -> list[Call]:
     lists = {name: value for name, value in call.args.items() if isinstance(value, (list, tuple)) and value}
     if isinstance(call.args.get("scalars"), Tensor):
         lists["scalars"] = call["scalars"]
-    count = max(map(len, lists.values()), default=0)
-    return [call.replace(**{name: items[i : i + 1] for name, items in lists.items()}) for i in range(count)]
+    calls = []
+    for i in range(max(map(len, lists.values()), default=0)):
+        args = {**call.args}
+        for name in lists:
+            args[name] = lists[name][i : i + 1]
+        calls.append(Call(call.op, args))
+    return calls
 
 
 def foreach_rule(op: Signature) -> Rule | None:

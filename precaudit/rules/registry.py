@@ -79,6 +79,8 @@ class Rule:
 
     def results(self, call: Call, returned: Any) -> dict[str, Tensor]:
         op = call.op
+        if type(returned) is Tensor and not (op.unreturned or self.writes or self.outputs or self.exposes):
+            return {op.returns[0]: returned}  # as nearly every op does
         changed = op.unreturned + self.undeclared(call) if self.writes else op.unreturned
         found = call.results(returned, self.outputs or op.returns, changed)
         if self.outputs and None in self.outputs:

@@ -4,7 +4,8 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ WORK = 1 << 16
 
 ALL = slice(None)
 Locator = Callable[[Any], tuple[Any, ...]]
-"""Gives the index in the whole of the element at a position in the flattened sample."""
+"""Gives the index in the whole of the element at a position in the flattened sample. For an array of
+positions it gives an array for each axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class Grid:
             axes.append((chosen.start, chosen.step, inner, len(chosen)))
             inner *= len(chosen)
         axes.reverse()
-        return lambda position: tuple([start + step * (position // per % n) for start, step, per, n in axes])
+        return partial(_index, axes, 1)
 
     def key(self) -> tuple[Any, ...]:
         return tuple([(s.start or 0, s.stop or 0, s.step or 1) for s in self.slices])
@@ -58,11 +60,8 @@ class Comb:
         return tensor[self.locator(tensor.shape)(torch.arange(self.count, device=tensor.device))]
 
     def locator(self, shape: Sequence[int]) -> Locator:
-        step, axes = (
-            self.step,
-            [(stride or 1, size) for stride, size in zip(self.strides, shape, strict=True)],
-        )
-        return lambda position: tuple([position * step // stride % size for stride, size in axes])
+        axes = [(0, 1, stride or 1, size) for stride, size in zip(self.strides, shape, strict=True)]
+        return partial(_index, axes, self.step)
 
     def key(self) -> tuple[Any, ...]:
         return self.step, self.strides
@@ -78,8 +77,8 @@ class Picked:
         return tensor.reshape(-1)[self.positions.to(tensor.device)]
 
     def locator(self, shape: Sequence[int]) -> Locator:
-        index_of = WHOLE.locator(shape)
-        return lambda position: index_of(int(self.positions[position]))
+        index_of, positions = WHOLE.locator(shape), self.positions.numpy()
+        return lambda position: index_of(positions[position])
 
     def key(self) -> tuple[Any, ...]:
         return (zlib.crc32(self.positions.contiguous().numpy().data),)
@@ -87,6 +86,23 @@ class Picked:
 
 Selector = Grid | Comb | Picked
 WHOLE = Grid()
+
+
+def _index(axes: list[tuple[int, int, int, int]], spacing: int, position: Any) -> tuple[Any, ...]:
+    """Each axis has its first index, the step to the next, the elements in between, and its length."""
+    index: tuple[Any, ...] = ()
+    for start, step, inner, count in axes:
+        index += (start + step * (position * spacing // inner % count),)
+    return index
+
+
+def fitted(selector: Selector, tensors: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """The same in less time, and only for tensors that are laid out like these."""
+    if isinstance(selector, Grid) and selector.slices:
+        return itemgetter(selector.slices)
+    if isinstance(selector, Comb) and all(tensor.stride() == selector.strides for tensor in tensors):
+        return methodcaller("as_strided", (selector.count,), (selector.step,))
+    return selector
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,9 +46,8 @@ def signal_once_in(monkeypatch, owner, name):
         (memory, "store"),
         (ledger, "tally"),
         (summaries.Summaries, "summarise"),
-        (memory.ShadowMemory, "_forget"),
     ],
-    ids=["an op", "a flush", "a hook", "a finaliser"],
+    ids=["an op", "a flush", "a hook"],
 )
 def test_in_a_trace(owner, name, monkeypatch):
     model = net()
@@ -57,6 +56,17 @@ def test_in_a_trace(owner, name, monkeypatch):
         with pytest.raises(Preempted):
             fit(model, data(), steps=3)
     assert not run.unaudited and torch.is_grad_enabled()
+
+
+@pytest.mark.usefixtures("handler")
+def test_in_a_finaliser(monkeypatch):
+    with precaudit.trace(quiet=True) as run:
+        x = torch.ones(3) / 3
+        signal_once_in(monkeypatch, memory.StorageState, "hold")
+        with pytest.raises(Preempted):
+            del x
+            torch.ones(3)
+    assert not run.unaudited
 
 
 @pytest.mark.usefixtures("handler")

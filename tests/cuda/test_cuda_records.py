@@ -18,17 +18,17 @@ from torch.utils._pytree import tree_leaves
 import precaudit
 from precaudit.capture.devices import staging
 from precaudit.capture.dispatch import plan
-from precaudit.capture.measure import ledger, measurement, reference
+from precaudit.capture.measure import ledger, reference, setups
 from precaudit.capture.record import builder
-from precaudit.capture.scan import elements, summaries, whole
+from precaudit.capture.scan import batches, elements, whole
 from precaudit.numerics.rounding import difference
 from precaudit.numerics.stats import ratio
 
 pytestmark = pytest.mark.cuda
 
 LIMITS = (
-    (measurement, "MOST_SENT"),
-    (summaries, "SENT_WHOLE"),
+    (setups, "MOST_SENT"),
+    (batches, "SENT_WHOLE"),
     (whole, "SENT_WHOLE"),
     (ledger, "_LONGEST_SENT"),
 )

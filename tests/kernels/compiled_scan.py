@@ -10,6 +10,7 @@ from precaudit.numerics import sketch
 KERNELS = [
     (twin.figures_kernel, ["*fp64", "*fp64"], {}),
     (twin.cleaned_kernel, ["*fp64", "*fp64"], {"MASKS": sketch.MASKS}),
+    (twin.moments_kernel, ["*fp64", "*fp64"], {}),
     (twin.bag_kernel, ["*i64"], {"FACTORS": sketch.BAG_FACTORS}),
 ]
 

@@ -53,9 +53,14 @@ def test_the_kernels_equal_their_definitions(dtype, length, pair):
     real, true = vectors(length, dtype, pair)
     expected = meaning(whole.figures(real, true))
     assert meaning(twin.figures(real, true)) == pytest.approx(expected, rel=1e-12, abs=0, nan_ok=True)
-    (wide, sums), (defined, defined_sums) = twin.cleaned(real), elements.cleaned(real, twins.Twins())
+    (wide, sums), (defined, defined_sums) = (
+        twin.cleaned(real[None]),
+        elements.cleaned(real[None], twins.Twins()),
+    )
     assert wide.equal(defined)
-    torch.testing.assert_close(sums.sum(0), defined_sums[0], rtol=1e-12, atol=0)
+    torch.testing.assert_close(sums.sum(1), defined_sums.sum(1), rtol=1e-12, atol=0)
+    moments = (each.moments(real[None], true[None]).sum(1) for each in (twin, elements))
+    torch.testing.assert_close(*moments, rtol=1e-12, atol=0, equal_nan=True)
     if not real.isnan().any():  # each device widens a NaN to bits of its own
         assert twin.bag(real).sum() == sketch.bag(real.double())
 
@@ -82,4 +87,4 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     done = subprocess.run(
         command, env=plain | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )
-    assert done.stdout.split() == ["cubin"] * 12, done.stderr
+    assert done.stdout.split() == ["cubin"] * 16, done.stderr

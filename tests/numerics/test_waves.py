@@ -11,8 +11,8 @@ from precaudit.numerics import waves
 
 
 def products(x):
-    found = Elements(x, Twins(), Staging()).wave_products()
-    return found and found()
+    found = Elements(x[None], Twins(), Staging()).wave_products()
+    return found and [part[0] for part in found()]
 
 
 def waves_of(x):

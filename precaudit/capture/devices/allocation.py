@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from precaudit.rules.call import Call, Signature, signature
+from precaudit.rules.sampling import is_dense
 
 LARGE = 1 << 19
 """Elements from which NumPy asks for huge pages."""
@@ -49,6 +50,11 @@ def clone(tensor: Tensor) -> Tensor:
         return tensor.clone()
     block = empty(-(-tensor.nbytes // 8), torch.float64, tensor.device)
     return block.view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def is_worth_ours(real: Tensor) -> bool:
+    """Whether the shadow of this result should be written to such memory."""
+    return real.numel() >= LARGE and real.is_cpu and real.is_floating_point() and is_dense(real)
 
 
 def writing_like(call: Call, real: Tensor) -> Call:

@@ -83,6 +83,7 @@ class Staging:
     def take(self, tensor: Tensor) -> Tensor:
         """A host tensor that holds the present values after `wait`. Until then, only take views of it."""
         if tensor.is_cpu:
+            self.nbytes += tensor.nbytes
             return tensor.clone()
         try:
             return self._enqueue(tensor)
@@ -191,9 +192,14 @@ def with_room(work: Callable[..., Found], *tensors: Tensor | None) -> Found:
 
 def copied_once(tensors: tuple[Tensor | None, ...], copy: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
     """A copy of each. A tensor that is given twice is copied once, so its copies are one object too."""
-    distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}
-    copies = {key: copy(tensor) for key, tensor in distinct.items()}
-    return [copies.get(id(tensor)) for tensor in tensors]
+    copies: list[Tensor | None] = [None] * len(tensors)
+    for i, tensor in enumerate(tensors):
+        for earlier in range(i):
+            if tensors[earlier] is tensor:
+                copies[i] = copies[earlier]
+        if tensor is not None and copies[i] is None:
+            copies[i] = copy(tensor)
+    return copies
 
 
 @contextmanager

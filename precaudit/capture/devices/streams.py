@@ -26,7 +26,10 @@ class Devices:
             if device.type == "cuda":
                 self._last[device] = torch.accelerator.current_stream(device)
 
-    def lack_fp64(self, tensors: Iterable[Tensor]) -> bool:
+    def lack_fp64(self, tensors: Iterable[Tensor], asked_for: torch.device | None = None) -> bool:
+        """The device that an op is `asked_for` counts in place of its tensors'."""
+        if asked_for is not None and asked_for.type not in ("cpu", "meta"):
+            return not self.has_fp64(asked_for)
         for tensor in tensors:  # noqa: SIM110  (quicker, and every op comes here)
             if not tensor.is_cpu and not self.has_fp64(tensor.device):
                 return True

@@ -82,7 +82,8 @@ class Audit:
         if rule.resolve:
             self.call = rule.resolve(self.call)
         call, keeper = self.call, provenance.builder.keeper
-        plan = self.plan = plan_for(call, rule, self.exhaustive)
+        self.tensors = call.tensors()
+        plan = self.plan = plan_for(call, self.tensors, rule, self.exhaustive)
         has_levels = self._read_inputs()
         if keeper.requests and keeper.is_asked_for(self.site):
             self.asked = call.map(Tensor.clone) if plan.written else call
@@ -90,7 +91,7 @@ class Audit:
         if drawing:
             return
         if (has_levels or plan.may_quantise) and not provenance.own_only:
-            states = dict(zip(map(id, call.tensors()), self.states, strict=True))
+            states = dict(zip(map(id, self.tensors), self.states, strict=True))
             self.following = following.Following(call, rule, self.site, states, provenance)
             self.inputs, self.taint = self.following.origin or (self.inputs, self.taint)
         if plan.written:
@@ -98,7 +99,7 @@ class Audit:
 
     def _read_inputs(self) -> bool:
         """Returns whether any of them holds quantised values."""
-        plan, provenance, tensors = self.plan, self.provenance, self.call.tensors()
+        plan, provenance, tensors = self.plan, self.provenance, self.tensors
         reads, has_levels = plan.reads, False
         inputs: dict[int, None] = {}
         if plan.patches:
@@ -117,7 +118,7 @@ class Audit:
                 self.exact = self.exact and state.exact
                 self.taint |= state.taint
                 if state.whole is not None:
-                    self.given.append(state.whole)
+                    self.given += (state.whole,)
                 if state.node is not None:
                     inputs[state.node] = None
             else:
@@ -125,7 +126,7 @@ class Audit:
                 if name in plan.written and not state.exact and memory.is_reinterpreted(tensor, state):
                     provenance.builder.unaudited(self.site, REINTERPRETED)
             has_levels = has_levels or state.levels is not None
-            self.states.append(state)
+            self.states += (state,)
         self.inputs = tuple(inputs)
         return has_levels
 
@@ -137,7 +138,7 @@ class Audit:
             steering.mend_overflow(self.provenance, tensor, state)
 
     def _prepare_to_be_overwritten(self) -> None:
-        plan, call = self.plan, self.call
+        plan = self.plan
         self.own = self._new_own(plan.before, {})
         if plan.target is not None:
             state = self.states[plan.target]
@@ -147,10 +148,9 @@ class Audit:
             return
         self.replay = self._new_replay()
         self.replay.protect()
-        if self._updates and plan.target is not None:
-            self.own.measurement.keep_shadow(
-                memory.resident(call.tensors()[plan.target], self.states[plan.target])
-            )
+        if self._updates and (i := plan.target) is not None:
+            was = memory.resident(self.tensors[i], self.states[i], plan.operands.layouts[i])
+            self.own.measurement.keep_shadow(was)
 
     def draw_from_shadows(self) -> Tensor:
         """In place of the real op and of `finish`."""
@@ -171,20 +171,26 @@ class Audit:
         if not results:
             return self._leave_for_python(returned)
         if self.steered and not self.exact and "self" in rule.sets_shape and not plan.written:
-            shadows = reference.run_wide(self._new_replay().widened(), rule, results, shadow=True)
+            shadows = reference.run_wide(self._new_replay().widened(), rule, results)
             self.is_lost = steering.reshape(results, shadows)
         if rule.resolve and rule.moves and not plan.operands.on_cpu:
             _await_copy(resolved, results)
         if rule.drawn:
             self.call = resolved.replace(**rule.drawn(resolved, returned))
         outcome = plan.outcome(self.call, results)
-        states = dict(zip(results, map(provenance.memory.state, results.values()), strict=True))
+        states: States = {}
+        for name in results:
+            if plan.target is not None and results[name] is self.tensors[plan.target]:
+                states[name] = self.states[plan.target]
+            else:
+                states[name] = provenance.memory.state(results[name])
 
         # The op on the real inputs in fp64, for a sample. Mostly this only copies, and runs at the flush.
         own = None
         if outcome.recorded and not (self.patching or self.is_lost):
             own = self.own or self._new_own(outcome, results)
-            own.evaluate(results, outcome.recorded, self._updates)
+            targets = outcome.targets or outcome.new_targets(own.setup, self.call, results)
+            own.evaluate(results, targets, self._updates)
 
         # The op on the shadows.
         shadows = {} if provenance.own_only else self._replay(outcome, results, states)
@@ -193,18 +199,18 @@ class Audit:
             self.following.finish(results[first], states[first])
 
         # A node for each result, and its scan.
-        keys = []
+        keys: tuple[int, ...] = ()
         for output in outcome.outputs:
             name = output.name
             real, state = results[name], states[name]
             key = self._add_node(output, results, state, shadows, returned)
-            keys.append(key)
+            keys += (key,)
             if own and name in own.covered:
-                shadow = None if provenance.own_only else memory.resident(real, state)
+                shadow = None if provenance.own_only else memory.resident(real, state, output.layout)
                 state.whole = own.add(key, name, shadow, self.given)
                 if state.whole is None and provenance.builder.windowed:
                     notes.largest(provenance.builder, key, real)
-            elif own and output.is_recorded and not own.measurement.optional:
+            elif own and output.is_recorded and not own.setup.is_optional:
                 provenance.builder.unaudited(self.site, f"its reference gives no result for {name}")
         if own:
             own.finish()
@@ -212,9 +218,7 @@ class Audit:
         keeper = provenance.builder.keeper
         if self.asked or keeper.watching:
             subject = suspects.Subject(self.dispatched, self.asked or resolved, rule, returned, results)
-            suspects.consider(
-                keeper, self.site, tuple(keys), subject, own, bool(self.asked), self._chose_wrongly
-            )
+            suspects.consider(keeper, self.site, keys, subject, own, bool(self.asked), self._chose_wrongly)
         if self.steered:
             self._steer_results(results, states)
 
@@ -240,14 +244,15 @@ class Audit:
         return outcome.keeps_exact and self.exact and not (self._returned and self._returned.shadows)
 
     def _new_own(self, outcome: Outcome, results: Results) -> OwnError:
-        setup = outcome.setup(self.call, results)
+        setup = outcome.setup or outcome.new_setup(self.call, results)
         return OwnError(setup, self.call, self.site, self.provenance.builder.ledger, self.look_inside)
 
     def _new_replay(self) -> Replay:
         restore = None
         if self._returned and self._returned.shadows:
             restore = partial(self.host_reads.with_shadows, returned=self._returned)
-        return Replay(self.call, self.rule, self.plan.operands, self.states, self.provenance.room, restore)
+        operands, room = self.plan.operands, self.provenance.room
+        return Replay(self.call, self.tensors, self.rule, operands, self.states, room, restore)
 
     def _replay(self, outcome: Outcome, results: Results, states: States) -> Results:
         """Give the results their shadows, and return those that were computed."""
@@ -265,7 +270,7 @@ class Audit:
             if rule.moves and rule.elementwise and not self.plan.written and self._shares(results, states):
                 return results
             self.replay = self._new_replay()
-        return self.replay.run(results, states, self.exact)
+        return self.replay.run(results, outcome.returns, states, self.exact)
 
     def _shares(self, results: Results, states: States) -> bool:
         """Let a copy or a cast have its input's shadow."""
@@ -281,7 +286,9 @@ class Audit:
         real, forced = results[name], replay is not None and replay.forced
         taint = self.taint | Taint.FORCED.value if forced else self.taint
         arguments, read = self.plan.arguments, behind.read if behind else None
-        key = provenance.wrote(real, state, self.site, role, self.inputs, arguments, name, taint, read)
+        key = provenance.wrote(
+            real, state, self.site, role, self.inputs, arguments, name, taint, read, output.layout
+        )
         if role is Role.DRAW:
             self.inputs = (*self.inputs, key)
         if self.following and name == next(iter(results)):

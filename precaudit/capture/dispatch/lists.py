@@ -7,20 +7,24 @@ import torch
 
 from precaudit import _torch
 from precaudit.capture.dispatch.audit import Audit
+from precaudit.capture.dispatch.plan import operands_of
 from precaudit.capture.shadow.memory import StorageState
-from precaudit.capture.shadow.replay import Operands, Replay
+from precaudit.capture.shadow.replay import Replay
 from precaudit.rules.call import Call
 
 _OVERLAPPING = "it changes a tensor that is at several positions of its lists, so its own error is not known"
 
 
-def skip_overlapping(audits: Sequence[Audit]) -> None:
+def skip_overlapping(call: Call, audits: Sequence[Audit]) -> None:
     """What one position has made of such a tensor before the next reads it is never seen."""
+    storages = list(map(_torch.storage_id, call.tensors()))
+    if len(set(storages)) == len(storages):
+        return
     users, written = defaultdict(set), set()
     for audit in audits:
         if audit.failure:
             return
-        for tensor, name in zip(audit.call.tensors(), audit.plan.names, strict=True):
+        for tensor, name in zip(audit.tensors, audit.plan.names, strict=True):
             # One flag for all positions is no overlap.
             if tensor.nbytes and name not in audit.rule.follows:
                 place = _torch.storage_id(tensor), tensor.storage_offset()
@@ -44,10 +48,10 @@ def replay_whole(call: Call, audits: Sequence[Audit]) -> None:
         replay = audit.replay
         if audit.failure or audit.following or replay is None or replay.returned:
             return
-        states.update(zip(map(id, audit.call.tensors()), audit.states, strict=True))
+        states |= zip(map(id, audit.tensors), audit.states, strict=True)
     given = list(map(states.__getitem__, map(id, call.tensors())))
     try:
-        wide = Replay(call, rule, Operands(call, rule), given, room, None).widened()
+        wide = Replay(call, call.tensors(), rule, operands_of(call, rule), given, room, None).widened()
     except torch.OutOfMemoryError:
         return
     rule.reference(wide)

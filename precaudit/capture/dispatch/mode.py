@@ -84,7 +84,7 @@ class Tracer(_torch.QuickMode):
         return returned
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not isinstance(func, _torch.OpOverload):
+        if type(func) is not _torch.OpOverload and not isinstance(func, _torch.OpOverload):
             return self._higher_order(func, args, kwargs)
         if types and any(map(_torch.has_own_dispatch, types)):
             if all(map(_torch.is_symbolic, filter(_torch.has_own_dispatch, types))):
@@ -104,7 +104,7 @@ class Tracer(_torch.QuickMode):
                 self._record_stream(*args)
             if info.op.base in _RESIZING:
                 return self._run_with_room(info, args, kwargs)
-            return func(*args, **kwargs)
+            return info.op.run(*args, **kwargs)
         if capturing():  # whatever was launched now would become a part of the user's graph
             self.builder.unaudited(self.builder.site("CUDAGraph.capture", self.locator.place()), IN_A_GRAPH)
             return self._run(info, args, kwargs)
@@ -117,6 +117,8 @@ class Tracer(_torch.QuickMode):
             return self._arrive(info, self._run_with_room(info, args, kwargs))
         if func is _MUL and other_paths.is_spreading(args):
             return self._inside(other_paths.spread, *args)
+        if way is Way.COLLECTIVE and self.builder.find_rank:
+            self.builder.find_rank()
         call = Call.of(info.op, args, kwargs)
         tensors = call.tensors()
         site = self._site(info, call, tensors)
@@ -140,7 +142,7 @@ class Tracer(_torch.QuickMode):
     def _site(self, info: OpInfo, call: Call, tensors: list[Tensor]) -> Site:
         """Where the op runs. The first op of a forward or backward pass after an update starts a new step."""
         builder, name = self.builder, info.op.name
-        building = torch.is_grad_enabled() and self.locator.has_new_nodes()
+        building = bool(builder.step.updaters) and torch.is_grad_enabled() and self.locator.has_new_nodes()
         place = self.locator.place()
         backward = place.phase is Phase.BACKWARD
         starting = backward or (place.phase is Phase.FORWARD and (building or info.way is Way.DRAW))
@@ -152,13 +154,14 @@ class Tracer(_torch.QuickMode):
             builder.step.backward = True
         elif info.op.written and builder.step.backward:
             site = self._as_update(call, site)
-        if place.compiled and not self._ran_eagerly and emulation.describe():
-            self._ran_eagerly = True
-            builder.unaudited(site, WHILE_EMULATING)
         if gap := other_paths.taken(call, site, _torch.current_node() if backward else None):
             builder.unaudited(*gap)
-        if (phrase := emulation.describe()) and any(t.is_cpu for t in tensors):
-            self._emulating[phrase] = self._emulating.get(phrase) or is_emulated(call.op.func, tensors)
+        if _torch.mode_count() and (phrase := emulation.describe()):
+            if place.compiled and not self._ran_eagerly:
+                self._ran_eagerly = True
+                builder.unaudited(site, WHILE_EMULATING)
+            if any(t.is_cpu for t in tensors):
+                self._emulating[phrase] = self._emulating.get(phrase) or is_emulated(call.op.func, tensors)
         return site
 
     def _as_update(self, call: Call, site: Site) -> Site:
@@ -183,19 +186,23 @@ class Tracer(_torch.QuickMode):
     def _audit(self, info: OpInfo, call: Call, rule: Rule, site: Site, args: Any, kwargs: Any) -> Any:
         """The usual way of an op: prepare, run it, and finish."""
         builder, tensors, drawing = self.builder, call.tensors(), info.way is Way.DRAW
-        if self._lacks_fp64(tensors, kwargs.get("device")):
+        if self.devices.lack_fp64(tensors, kwargs.get("device") if kwargs else None):
             return self._unshadowed(info, call, site, tensors, self._run(info, args, kwargs), NO_FP64)
         if info.op.base == "copy_":
             if self.delivery(call):
                 return self._run(info, args, kwargs)
             if all(t.dtype is torch.uint8 for t in tensors) and self._copied_storage(call, site):
                 return args[0]
-        audits = []
+        audits = [
+            Audit(part, rule, site, self.host_reads, self.exhaustive, self._look_inside)
+            for part in (rule.split(call) if rule.split else (call,))
+        ]
         with builder.lock, _torch.no_dispatch(), _torch.no_torch_function(), builder.staging:
-            for part in rule.split(call) if rule.split else (call,):
-                audit = Audit(part, rule, site, self.host_reads, self.exhaustive, self._look_inside)
-                audit.failure = _failure(audit.prepare, drawing)
-                audits.append(audit)
+            for audit in audits:
+                try:
+                    audit.prepare(drawing)
+                except Exception as error:
+                    audit.failure = why_unchecked(error)
             # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
             if self.devices.used and audits and rule.written(call) and site.phase is not Phase.OPTIMIZER:
                 self._attempt(site, self.late_checks.look)
@@ -216,7 +223,8 @@ class Tracer(_torch.QuickMode):
                 self._attempt(site, self.late_checks.look)
                 nbytes = sum(tensor.nbytes for tensor in (*tensors, *made) if tensor.layout is torch.strided)
                 self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
-            self._attempt(site, builder.flush_if_due)
+            if builder.is_flush_due():
+                self._attempt(site, builder.flush)
         if audits and audits[0].answer is not None:
             return audits[0].answer
         return returned
@@ -224,15 +232,18 @@ class Tracer(_torch.QuickMode):
     def _finish(self, audits: list[Audit], call: Call, returned: Any, drawing: bool) -> None:
         """There is one audit, or one for each position in an op's lists. Each either finishes or resyncs."""
         failed_together = None
-        if len(audits) > 1 and call.op.written:
-            failed_together = _failure(lists.skip_overlapping, audits) or _failure(
+        if call.op.written and len(audits) > 1:
+            failed_together = _failure(lists.skip_overlapping, call, audits) or _failure(
                 lists.replay_whole, call, audits
             )
         for i, audit in enumerate(audits):
             own = returned[i : i + 1] if audit.rule.split and returned is not None else returned
             failure = audit.failure or failed_together
             if not failure and not drawing:
-                failure = _failure(audit.finish, own)
+                try:
+                    audit.finish(own)
+                except Exception as error:
+                    failure = why_unchecked(error)
             elif not failure and not audit.exact and call.op.base not in ("bernoulli", "bernoulli_"):
                 failure = DRAWN_FROM if any(map(is_inexact, tensors_in(own))) else None
             if failure == NO_ROOM:
@@ -243,11 +254,6 @@ class Tracer(_torch.QuickMode):
     def _attempt(self, site: Site, work: Callable[[], None]) -> None:
         if failure := _failure(work):
             self.builder.unaudited(site, failure)
-
-    def _lacks_fp64(self, tensors: list[Tensor], device: torch.device | None) -> bool:
-        if device is None or device.type in ("cpu", "meta"):
-            return self.devices.lack_fp64(tensors)
-        return not self.devices.has_fp64(device)
 
     def _record_stream(self, tensor: Tensor, stream: torch.Stream) -> None:
         with self.observer.observing("aten.record_stream"):
@@ -313,8 +319,8 @@ class Tracer(_torch.QuickMode):
     def _run(self, info: OpInfo, args: Any, kwargs: Any) -> Any:
         if info.autocasts:
             with _torch.autocast_restored():
-                return info.op.func(*args, **kwargs)
-        return info.op.func(*args, **kwargs)
+                return info.op.run(*args, **kwargs)
+        return info.op.run(*args, **kwargs)
 
     def _open(self, info: OpInfo, args: Any, kwargs: Any) -> Any:
         func = info.op.func

@@ -58,10 +58,10 @@ _OPS: dict[str, Callable[[Call], str | None]] = {
 
 def taken(call: Call, site: Site, node: Any) -> tuple[Site, str] | None:
     """What to list as unaudited if this op may be part of such a path. `node` is autograd's current one."""
-    if node is not None and (what := _NODES.get(node.name())):
-        if "masked_fill" not in what or call.op.base == "sum":
-            return replace(site, op=node.name()), _REASON.format(what)
-    elif (check := _OPS.get(site.op)) and (what := check(call)):
+    if node is not None and (name := node.name()) in _NODES:
+        if "masked_fill" not in _NODES[name] or call.op.base == "sum":
+            return replace(site, op=name), _REASON.format(_NODES[name])
+    elif site.op in _OPS and (what := _OPS[site.op](call)):
         return site, _REASON.format(what)
     return None
 

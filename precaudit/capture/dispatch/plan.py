@@ -1,25 +1,25 @@
 """All that follows from an op, the layouts of its tensors and its other arguments. It is worked out once."""
 
-from operator import attrgetter
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from precaudit.capture.measure import reference
-from precaudit.capture.measure.measurement import Setup
-from precaudit.capture.shadow import following
-from precaudit.capture.shadow.replay import Operands
+from precaudit.capture.measure.setups import Setup, Targets
+from precaudit.capture.shadow import following, memory
+from precaudit.capture.shadow.replay import Operands, Returns
 from precaudit.records.graph import Argument, Role
 from precaudit.rules import decisions
-from precaudit.rules.call import Call, is_inexact
+from precaudit.rules.call import Call, is_inexact, is_list_type, is_tensor_type, subclasses_of
 from precaudit.rules.registry import Results, Rule
 from precaudit.rules.sampling import SMALL
 
 _MOST_PLANS = 1 << 13
 """Decoding meets new shapes at every token, and an optimizer a new step size at every step."""
-_PRINTED = frozenset(
-    (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_is_printed = subclasses_of(
+    int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format
 )
 _NOT_MATHEMATICS = frozenset(
     """size shape sizes input_sizes input_size output_size bias_sizes normalized_shape split_sizes N C HxW
@@ -27,30 +27,49 @@ _NOT_MATHEMATICS = frozenset(
     max_q max_k batch_sizes compute_log_sumexp return_debug_mask sparse_grad unsafe benchmark deterministic
     cudnn_enabled allow_tf32 num_weights""".split()  # noqa: SIM905
 )
-_FORM = attrgetter("shape", "dtype")
 
-_plans: dict[tuple[Any, ...], "Plan"] = {}
+_plans: dict[tuple[Any, ...], Any] = {}
+
+Planned = TypeVar("Planned")
 
 
-def plan_for(call: Call, rule: Rule, exhaustive: bool) -> "Plan":
-    key = call.op, rule, exhaustive, *call.args, *map(_outline, call.args.values())
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = Plan(call, rule, exhaustive)
+def plan_for(call: Call, tensors: list[Tensor], rule: Rule, exhaustive: bool) -> "Plan":
+    """`tensors` are the call's."""
+    key = call.op, rule, exhaustive, _outline(call.args, call.args, tensors)
+    try:
+        return _plans[key]
+    except KeyError:
+        return _kept(key, Plan(call, rule, exhaustive))
+
+
+def operands_of(call: Call, rule: Rule) -> Operands:
+    """For a whole op over lists, whose numbers change at every step and matter only to its positions."""
+    names = [name for name in call.op.tensors if name in call.args]
+    key = call.op, rule, _outline(call.args, names, call.tensors())
+    return _plans.get(key) or _kept(key, Operands(call, rule))
+
+
+def _kept(key: tuple[Any, ...], plan: Planned) -> Planned:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
     return plan
 
 
-def _outline(value: Any) -> Any:
+def _outline(args: Any, names: Iterable[Any], tensors: Sequence[Tensor] = ()) -> tuple[Any, ...]:
     """What a plan may depend on. As text, 0.0 differs from -0.0 and 1 from 1.0, and NaN equals itself."""
-    if type(value) in _PRINTED:
-        return f"{value!r}"
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_outline, value))
-    return f"{value!r}" if isinstance(value, (int, float, str)) else type(value)
+    outline: list[Any] = [*map(Tensor.stride, tensors), *map(Tensor.is_neg, tensors)]
+    for name in names:
+        is_list = is_list_type(type(args[name]))
+        outline += [(name, is_list)]
+        for item in args[name] if is_list else (args[name],):
+            if is_tensor_type(type(item)):
+                outline += item.shape, item.dtype, item.device
+            elif is_list_type(type(item)):
+                outline += (_outline(item, range(len(item))),)
+            else:
+                outline += (f"{item!r}" if _is_printed(type(item)) else type(item),)
+    return tuple(outline)
 
 
 class Plan:
@@ -78,14 +97,17 @@ class Plan:
 
     def outcome(self, call: Call, results: Results) -> "Outcome":
         """Only the few ops whose shapes depend on values have another than last time."""
-        forms = *results, *map(_FORM, results.values())
+        forms: tuple[Any, ...] = ()
+        for name in results:
+            real = results[name]
+            forms += name, real.shape, real.stride(), real.dtype
         if forms != self._forms:
             self._forms, self._after = forms, Outcome(self, call, results)
         return self._after
 
 
 class Outcome:
-    """What follows once the shapes and dtypes of the results are known too."""
+    """What follows once the layouts of the results are known too."""
 
     def __init__(self, plan: Plan, call: Call, results: Results) -> None:
         rule, everything = plan.rule, [*call.tensors(), *results.values()]
@@ -100,14 +122,20 @@ class Outcome:
         if rule.drawn:  # a kernel's own draw, such as a dropout mask, is what its other results are made from
             self.outputs.sort(key=lambda output: output.role is not Role.DRAW)
         self.recorded = [output.name for output in self.outputs if output.is_recorded]
-        self._setup: Setup | None = None
+        self.returns = Returns(results)
+        self.setup: Setup | None = None
+        self.targets: Targets | None = None
 
-    def setup(self, call: Call, results: Results) -> Setup:
-        if self._setup is not None:
-            return self._setup
+    def new_setup(self, call: Call, results: Results) -> Setup:
         setup = Setup(call, self._rule, self._exhaustive, results, exact=self.is_exact)
-        self._setup = setup if setup.is_reusable else None
+        self.setup = setup if setup.is_reusable else None
         return setup
+
+    def new_targets(self, setup: Setup, call: Call, results: Results) -> Targets:
+        """For an op in place, the setup is that of the outcome `before` it."""
+        targets = Targets(setup, call, results, self.recorded)
+        self.targets = targets if setup.is_reusable else None
+        return targets
 
 
 class Output:
@@ -119,6 +147,7 @@ class Output:
         # MX scales are powers of two, with no digits to measure, and rearranging them is exact.
         is_scale = real.dtype is torch.float8_e8m0fnu and rule.moves and _has_one_format(both)
         self.is_recorded = not is_scale and reference.is_recorded(name, real, rule)
+        self.layout = memory.layout_of(real)
         self.is_chosen = self.role is Role.DECISION or decisions.is_rounding(op)
         self.is_ranked = self.role is not Role.DRAW and not self.is_inexact and decisions.is_ranking(op)
         self.holds_tokens = op.name == "aten.cat" and real.dtype is torch.int64 and real.dim() == 2

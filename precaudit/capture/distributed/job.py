@@ -33,7 +33,7 @@ class Job:
         mode.collective, mode.delivery = self.collectives, self.collectives.delivery
         mode.provenance.settle = self.collectives.settle
         self._look()
-        self.builder.before_site = self._look if self._world is None else None
+        self.builder.find_rank = self._look if self._world is None else None
 
     def keep_alone(self) -> None:
         """The other ranks are not tracing, and must not be sent anything or waited for."""
@@ -47,7 +47,7 @@ class Job:
 
     def _look(self) -> None:
         if _IS_DISTRIBUTED and (world := dist.group.WORLD) is not None:
-            self._late, self.builder.before_site = self.builder.before_site is not None, None
+            self._late, self.builder.find_rank = self.builder.find_rank is not None, None
             self._world, self._store = world.group_name, world.get_group_store()
             self.builder.rank, self.world_size = world.rank(), world.size()
 

@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _COMPILING = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
 _BETWEEN = "_tensor.py _ops.py _compile.py _dynamo/ overrides.py utils/_ distributed/tensor/"
 _DISPATCHING = (_PACKAGE, *(os.path.join(_TORCH, *part.split("/")) for part in _BETWEEN.split()))
 """The files that only pass a call on, from a `Tensor` method to the dispatch mode."""
+_fields = attrgetter("file", "line", "checksum")
 _REMEMBERED_NODES = 1 << 17
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -102,8 +104,14 @@ class Place(NamedTuple):
     compiled: bool = False
     """Inside a function that was given to `torch.compile`."""
     checksum: int | None = None
-    caller: SourceLine | None = None
+    caller: tuple[str, int, int | None] | None = None
+    """The fields of a `SourceLine`. Every op hashes its place, and a tuple takes no Python for that."""
     replayed: bool = False
+
+
+@lru_cache(maxsize=4096)
+def _in_backward(place: Place) -> Place:
+    return place._replace(phase=Phase.BACKWARD, compiled=False)
 
 
 class _Thread(threading.local):
@@ -148,6 +156,7 @@ class Locator:
         self._owners: dict[int, str] = {}
         self._lines: dict[str, Place] = {}
         self._sources: dict[tuple[str, int], SourceLine] = {}
+        self._known: dict[Any, Place] = {}
         self._root: FrameType | None = None
         self._home = threading.get_ident()
         self.name_of: Callable[[torch.nn.Module], str | None] = lambda module: None
@@ -215,7 +224,7 @@ class Locator:
         """
         made, place = self.thread.made, self.thread.last
         if made is not None and place is not None:
-            here = place._replace(phase=Phase.BACKWARD, compiled=False)
+            here = _in_backward(place)
             made += [
                 (weakref.ref(t), here) for t in _torch.tree_leaves(result) if isinstance(t, torch.Tensor)
             ]
@@ -293,9 +302,18 @@ class Locator:
             phase = Phase.OPTIMIZER  # and not a closure that the optimizer calls
         else:
             phase = Phase.FORWARD
-        source = _NOWHERE if inner is None else self._source(inner)
-        caller = None if own is None or own is inner else self._source(own)
-        return Place(module, source.file, source.line, phase, compiled, source.checksum, caller)
+        key: Any = module, phase, compiled
+        if inner is not None:
+            key += inner.f_code.co_filename, inner.f_lineno
+        if own is not None and own is not inner:
+            key += own.f_code.co_filename, own.f_lineno
+        if key not in self._known:
+            source = _NOWHERE if inner is None else self._source(inner)
+            caller = None if own is None or own is inner else _fields(self._source(own))
+            self._known[key] = Place(
+                module, source.file, source.line, phase, compiled, source.checksum, caller
+            )
+        return self._known[key]
 
     def within(self, outer: Place, stack: list[tuple[str, int]], module: str) -> Place:
         """The place of an op in a compiled graph that is called at `outer`, from the op's recorded stack."""
@@ -303,10 +321,10 @@ class Locator:
         if not lines:
             return outer._replace(module=module)
         inner = recorded_line(*lines[0])
-        own = next((recorded_line(*line) for line in lines if _is_own(line[0])), outer.caller)
+        own = next((_fields(recorded_line(*line)) for line in lines if _is_own(line[0])), outer.caller)
         if own is None and outer.file and _is_own(outer.file):
-            own = SourceLine(outer.file, outer.line, outer.checksum)
-        caller = None if own == inner else own
+            own = outer.file, outer.line, outer.checksum
+        caller = None if own == _fields(inner) else own
         return Place(module, inner.file, inner.line, outer.phase, False, inner.checksum, caller)
 
     def _source(self, frame: FrameType) -> SourceLine:
@@ -321,10 +339,9 @@ class Locator:
         # An op's node is made just before the op. Any earlier ones were made after the previous op, as
         # happens when it changed a view in place, or belong to a custom function that ran no op.
         places = self._places if thread.places is None else thread.places
-        here = place._replace(phase=Phase.BACKWARD, compiled=False)
-        for earlier in range(max(thread.number, number - 64), number - 1):
+        for earlier in range(thread.number, number - 1)[-63:]:
             places[earlier] = (thread.last or place)._replace(phase=Phase.BACKWARD)
-        places[number - 1] = self._lines[place.module] = here
+        places[number - 1] = self._lines[place.module] = _in_backward(place)
         thread.number = number
         if len(places) > 2 * _REMEMBERED_NODES:
             for old in [n for n in places if n < number - _REMEMBERED_NODES]:

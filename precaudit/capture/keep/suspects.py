@@ -10,6 +10,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from precaudit.records.ops import Site
 from precaudit.records.soundness import Soundness, soundness
 from precaudit.rules.call import Call
 
+_largest = np.maximum.reduce
 _DTYPE = attrgetter("dtype")
 
 
@@ -85,10 +87,10 @@ def _looks_unusual(sample: Sample) -> bool:
     if not sample.verified:
         return False
     real, exact = _torch.as_array(sample.rows)[:2]  # at this size NumPy is several times quicker
-    size = abs(real).max()
+    size = _largest(np.abs(real))
     if not size < 1e300:  # NumPy would warn of the infinities
         return True
-    return not abs(real - exact).max() <= size * reference.usual_error(sample.format)
+    return not _largest(np.abs(real - exact)) <= size * reference.usual_error(sample.format)
 
 
 def _from_copies(measurement: Measurement, layouts: list[tuple[Any, ...]]) -> OpProgram:
@@ -103,5 +105,5 @@ def _from_copies(measurement: Measurement, layouts: list[tuple[Any, ...]]) -> Op
     for values, (storage, strides, offset, dtype) in zip(call.tensors(), layouts, strict=True):
         operands.append(memory[storage, dtype].as_strided(values.shape, strides, offset))
         storages.fill(operands[-1], values)
-    call, real = call.with_tensors(call.places(), operands), real.to(measurement.setup.blanks[name].dtype)
+    call, real = call.with_tensors(call.places(), operands), real.to(measurement.targets.blanks[name].dtype)
     return OpProgram(Subject(call, call, measurement.setup.rule, real, {name: real}))

@@ -1,14 +1,16 @@
 """The measurements that wait for a flush, which turns them all into records at once."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 
 from precaudit.capture.devices.staging import Staging
-from precaudit.capture.measure.measurement import Measurement, samples_of
+from precaudit.capture.measure.measurement import Measurement, samples_of, with_equal_numbers
 from precaudit.capture.measure.samples import Sample, has_jumped
 from precaudit.capture.measure.tally import tally
 from precaudit.capture.scan.twins import Twins
@@ -17,12 +19,8 @@ from precaudit.errors import Unsupported, describe
 from precaudit.records.ops import OpRecord, Site
 from precaudit.records.soundness import Soundness, soundness
 
-_WAITING_BYTES = 1 << 25
-"""Of samples on the host. A GPU's are counted by the staging, which allows more since a flush stalls it."""
 _LONGEST_SENT = 1 << 17
 """A longer sample, as `exhaustive` takes them, gets its statistics on its own device."""
-_ROWS = 6
-"""About how many a sample has: the operands, the result, the shadow, the reference and its scale."""
 
 Notes = list[tuple[int, str, Any]]
 """What the scans add to the nodes: a key, the name of a field and its value."""
@@ -38,37 +36,22 @@ class Ledger:
         self.clear()
 
     def clear(self) -> None:
-        self._measurements: dict[Any, list[Measurement]] = {}
+        self._measurements: dict[Any, list[Measurement]] = defaultdict(list)
         self._samples: list[Sample] = []
         self._closer: list[Sample] = []
-        self._nbytes = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._nbytes > _WAITING_BYTES
+        self.nbytes = 0
 
     def add_measurement(self, measurement: Measurement) -> None:
-        kind: Any = measurement
-        if measurement.setup.joins:
-            shadowed = [entry.shadow is not None for entry in measurement.entries.values()]
-            kind = (
-                measurement.setup,
-                id(measurement.targets),
-                measurement.updates,
-                measurement.was is None,
-                *shadowed,
-            )
-        self._measurements.setdefault(kind, []).append(measurement)
-        if measurement.setup.on_cpu:
-            for real in measurement.reals.values():
-                self._nbytes += _ROWS * real.nbytes
+        alike = measurement.targets, measurement.updates, measurement.was is None
+        self._measurements[alike if measurement.setup.joins else measurement] += [measurement]
+        self.nbytes += measurement.targets.nbytes
 
     def add_sample(self, sample: Sample) -> None:
         rows = sample.rows
         if not rows.is_cpu and sample.length <= _LONGEST_SENT:
             sample.rows = self.staging.take(rows)
         else:
-            self._nbytes += rows.nbytes
+            self.nbytes += rows.nbytes
             if not rows.is_cpu:
                 self.staging.include(rows.device)
         self._samples.append(sample)
@@ -76,20 +59,19 @@ class Ledger:
     def add_closer_look(self, sample: Sample) -> None:
         """A second measurement of a result, of all its elements. It replaces the first if it shows more."""
         self._closer.append(sample)
-        self._nbytes += sample.rows.nbytes
+        self.nbytes += sample.rows.nbytes
 
     def flush(self) -> tuple[list[OpRecord], Notes]:
         """Call it once the staging has waited."""
         groups, samples, closer = self._measurements.values(), self._samples, self._closer
         self.clear()
-        for measurements in groups:
+        for measurements in chain.from_iterable(map(with_equal_numbers, groups)):
             try:
                 samples += samples_of(measurements)
             except Exception as error:
-                for entry in (
-                    entry for measurement in measurements for entry in measurement.entries.values()
-                ):
-                    self._unaudited(entry.site, why_unchecked(error))
+                for measurement in measurements:
+                    for entry in measurement.entries.values():
+                        self._unaudited(entry.site, why_unchecked(error))
         ops = self._tally(samples)
         if closer:
             in_full = {op.node: op for op in self._tally(closer)}
@@ -109,16 +91,15 @@ class Ledger:
             return []
 
     def _notes(self, samples: list[Sample]) -> Notes:
-        notes: Notes = []
-        for sample in samples:
-            if sample.whole is not None and sample.given is not None:
-                notes.append((sample.node, "largest", sample.whole.largest))
-                if sample.remeasured:
-                    notes.append((sample.node, "remeasured", True))
-                    self._looked_at.add(sample.site.place)
-                elif has_jumped(sample):
-                    notes.append((sample.node, "unexplained", True))
-                    self.unexplained.add(sample.site.place)
+        scanned = [sample for sample in samples if sample.given is not None]
+        notes: Notes = [(sample.node, "largest", sample.whole.largest) for sample in scanned if sample.whole]
+        for sample in scanned:
+            if sample.remeasured:
+                notes.append((sample.node, "remeasured", True))
+                self._looked_at.add(sample.site.place)
+            elif not sample.cleared and has_jumped(sample):
+                notes.append((sample.node, "unexplained", True))
+                self.unexplained.add(sample.site.place)
         self.unexplained -= self._looked_at
         return notes
 

@@ -13,17 +13,18 @@ from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.measure import reference, samples, sensitivity
 from precaudit.capture.measure.ledger import Ledger
-from precaudit.capture.measure.measurement import Entry, Measurement, Setup, samples_of
+from precaudit.capture.measure.measurement import Entry, Measurement, samples_of
 from precaudit.capture.measure.reference import Cut, Found
 from precaudit.capture.measure.samples import MOST_KEPT, Sample
+from precaudit.capture.measure.setups import Setup, Targets
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import Format
 from precaudit.records.ops import Inside, Site
 from precaudit.records.soundness import seen_inside
-from precaudit.rules.call import Call, map_tensors, tensors_in
+from precaudit.rules.call import Call
 from precaudit.rules.registry import Results, Rule
-from precaudit.rules.sampling import SMALL, Grid, along
+from precaudit.rules.sampling import Grid, along
 
 LookInside = Callable[[Call, Rule, Results, Results], dict[str, tuple[Inside, Format]]]
 """Takes a call, its real results and their fp64 values, and says what the kernel does for each."""
@@ -40,41 +41,50 @@ class OwnError:
         """Without `look_inside` there is no shadow."""
         self.setup, self.call, self.ledger, self.look_inside = setup, call, ledger, look_inside
         self.site, self.measurement = site, Measurement(setup, call, ledger.staging)
-        is_doubted = not setup.written and site.place in ledger.unexplained
+        is_doubted = bool(ledger.unexplained) and not setup.written and site.place in ledger.unexplained
         self.looks = setup.on_cpu or setup.is_foreign or is_doubted
         """It sees each scan while the inputs are there. On a GPU that takes a wait, which torch's own ops get
         only where a flush has shown a jump, and if they leave their inputs as they were."""
-        self.original = _kept(call, setup) if setup.written and look_inside and self.looks else call
+        self.original = _kept(call, setup) if setup.overwritten and look_inside and self.looks else call
         self.samples: list[Sample] = []
         """Those that did not wait for the flush."""
         self._grown = False
         self._shadows: dict[str, Tensor] = {}
 
-    def evaluate(self, results: Results, recorded: Sequence[str], updates: bool) -> None:
+    def evaluate(self, results: Results, targets: Targets, updates: bool) -> None:
         """Sample the results, and run the reference unless that waits for the flush."""
         self.results, measurement = results, self.measurement
-        measurement.take_results(self.call, results, recorded, updates)
+        measurement.targets, measurement.updates = targets, updates
+        take = Tensor.cpu if measurement.is_away else measurement.take
+        for name in targets.by_name:
+            select = targets.by_name[name].select
+            measurement.reals[name] = take(select(results[name]) if select else results[name])
         if not self.setup.waits:
             measurement.evaluate()
-        self.covered = measurement.targets if measurement.found is None else measurement.found
+        self.covered = targets.by_name if measurement.found is None else measurement.found
         """The names of the results that it measures."""
 
-    def add(self, key: int, name: str, shadow: Tensor | None, given: list[Whole]) -> Whole | None:
+    def add(self, key: int, name: str, shadow: Tensor | None, given: Sequence[Whole]) -> Whole | None:
         """Give a result its node and its shadow. `given` are the errors of the op's inputs.
 
         If it was only sampled and differs from its shadow, this returns the error of all its elements.
         """
-        real, target = self.results[name], self.measurement.targets[name]
+        measurement = self.measurement
+        real, target = self.results[name], measurement.targets.by_name[name]
         scanned = self.ledger.scanner.scan(real, shadow) if target.is_sampled else None
+        part = (
+            None if shadow is None else measurement.take(target.select(shadow) if target.select else shadow)
+        )
         if scanned is None or shadow is None or shadow is real:
-            self.measurement.add(name, Entry(self.site, key, shadow, scanned, None))
+            measurement.entries[name] = Entry(self.site, key, part, scanned, None)
             return None
-        self.measurement.add(name, Entry(self.site, key, shadow, scanned, given))
+        entry = measurement.entries[name] = Entry(self.site, key, part, scanned, given)
         if self.looks:
             self._shadows[name] = shadow
-            if not (self.setup.on_cpu and all(map(_ARRIVED, given))):
+            if self.ledger.staging.used and not (self.setup.on_cpu and all(map(_ARRIVED, given))):
                 self.ledger.staging.wait()
-            self._grown = self._grown or whole.exceeds(scanned, given, target.description.floor)
+            entry.cleared = not whole.exceeds(scanned, given, target.description.floor)
+            self._grown = self._grown or not entry.cleared
         return scanned
 
     def finish(self) -> None:
@@ -150,16 +160,13 @@ def _is_unusual(found: Found, fmt: Format) -> bool:
 
 def _kept(call: Call, setup: Setup) -> Call:
     """The call with copies of what it is about to overwrite, for the few ops that get a closer look."""
-    if not setup.is_foreign and max(map(Tensor.numel, call.tensors())) <= SMALL:
-        return call
-    memories = {_torch.storage_id(t) for name in setup.written for t in tensors_in(call.args.get(name))}
-    unread = setup.rule.overwrites + call.op.outs
-
-    def copy(tensor: Tensor) -> Tensor:
-        return allocation.clone(tensor) if _torch.storage_id(tensor) in memories else tensor
-
-    read = [name for name in call.op.tensors if name in call.args and name not in unread]
-    return call.replace(**{name: map_tensors(copy, call.args[name]) for name in read})
+    tensors = call.tensors()[:]
+    storages = list(map(_torch.storage_id, tensors))
+    written = {storages[i] for i, is_written, _ in setup.overwritten if is_written}
+    for i, _, is_read in setup.overwritten:
+        if is_read and storages[i] in written:
+            tensors[i] = allocation.clone(tensors[i])
+    return call.with_tensors(setup.places, tensors)
 
 
 def _around_worst(found: Found) -> Found:

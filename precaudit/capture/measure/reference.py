@@ -11,14 +11,21 @@ from precaudit.capture.devices import allocation
 from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import FORMATS, FP64, Format, accumulator_for, format_of
 from precaudit.numerics.rounding import shorten
-from precaudit.rules.call import Call, is_inexact, map_tensors, tensors_in, wide_dtype
+from precaudit.rules.call import (
+    Call,
+    is_inexact,
+    is_list_type,
+    is_tensor_type,
+    map_tensors,
+    tensors_in,
+    wide_dtype,
+)
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported
 from precaudit.rules.sampling import (
     SMALL,
     WHOLE,
     Piece,
     Selector,
-    is_dense,
     sample_of,
 )
 
@@ -26,6 +33,8 @@ READINGS = {"tf32": ("tf32", False), "tf32_away": ("tf32", True), "bf16": ("bf16
 """Ways in which hardware reads fp32 operands: the format, and whether ties round away from zero."""
 _EVERYTHING = Piece()
 _NARROW = frozenset((torch.float32, torch.float16, torch.bfloat16))
+
+Take = Callable[[Tensor], Tensor]
 
 
 class Cut(NamedTuple):
@@ -48,24 +57,20 @@ def cut(call: Call, rule: Rule) -> Cut:
     return Cut(_EVERYTHING, widened(call, copy=bool(rule.written(call))))
 
 
-def cut_out(call: Call, piece: Piece, take: Callable[[Tensor], Tensor] | None = None) -> Call:
-    """The call of a piece, with views of the inputs or what `take` makes of those."""
-    args, cuts = {**call.args, **piece.changes}, piece.cuts
-
-    def cut_tensor(tensor: Tensor) -> Tensor:
-        part = cuts[name](tensor) if name in cuts else tensor
-        return part if take is None else take(part)
-
-    for name, value in args.items():
-        if isinstance(value, Tensor):
-            args[name] = cut_tensor(value)
-        elif name in call.op.tensors and isinstance(value, (list, tuple)):
-            args[name] = [None if tensor is None else cut_tensor(tensor) for tensor in value]
+def cut_out(call: Call, cuts: Mapping[str, Take], take: Take) -> Call:
+    """The call with what `take` makes of each tensor, or of its part if the argument has a cut."""
+    args = {**call.args}
+    for name in args:
+        value, cut = args[name], cuts[name] if name in cuts else None  # noqa: SIM401  (every op comes here)
+        if is_tensor_type(type(value)):
+            args[name] = take(cut(value) if cut else value)
+        elif name in call.op.tensors and is_list_type(type(value)):
+            args[name] = [t if t is None else take(cut(t) if cut else t) for t in value]
     return Call(call.op, args, None, call.copied)
 
 
 def widened(call: Call, *, copy: bool = False) -> Call:
-    return cut_out(call, _EVERYTHING, partial(_widen, copy=True) if copy else _widen)
+    return cut_out(call, {}, partial(_widen, copy=True) if copy else _widen)
 
 
 def selector_of(piece: Piece, name: str) -> Selector | None:
@@ -88,12 +93,15 @@ def _widen(part: Tensor, copy: bool = False) -> Tensor:
     return part.to(wide_dtype(part.dtype), memory_format=torch.contiguous_format, copy=copy).contiguous()
 
 
-def run_wide(call: Call, rule: Rule, results: Results, *, shadow: bool = False) -> dict[str, Tensor]:
-    """The rule's reference on a call whose tensors are in fp64. `results` are the real op's."""
-    call, real = _asking_for_fp64(call, results), results.get("out") if shadow else None
-    large = real is not None and real.numel() >= allocation.LARGE and len(results) == 1 and real.is_cpu
-    if large and real is not None and real.is_floating_point() and is_dense(real):
-        call = allocation.writing_like(call, real)
+def run_wide(call: Call, rule: Rule, results: Results, like: Tensor | None = None) -> dict[str, Tensor]:
+    """The rule's reference on a call whose tensors are in fp64. `results` are the real op's.
+
+    With `like`, the op writes to memory of ours in that layout if it can.
+    """
+    if call.op.dtypes or call.op.outs or call.op.is_pointwise:
+        call = _asking_for_fp64(call, results)
+    if like is not None:
+        call = allocation.writing_like(call, like)
     return rule.results(call, rule.reference(call))
 
 
@@ -158,8 +166,8 @@ def _asking_for_fp64(call: Call, results: Results) -> Call:
 
 def _has_inexact_array(call: Call) -> bool:
     """Whether an operand with dimensions, which outranks numbers and integers, sets the result's dtype."""
-    for tensor in call.tensors():  # noqa: SIM110  (twice as quick, and every op comes here)
-        if tensor.dim() and is_inexact(tensor):
+    for tensor in call.tensors():
+        if tensor.ndim and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
             return True
     return False
 
@@ -173,7 +181,7 @@ def _promoted(tensor: Tensor) -> Tensor:
 
 
 def check_wide(real: Tensor, wide: Tensor) -> None:
-    if wide.dtype != wide_dtype(real.dtype):
+    if wide.dtype is not wide_dtype(real.dtype):
         raise Unsupported(f"on fp64 arguments it returned {wide.dtype}; give it a rule with register_rule")
 
 
@@ -225,10 +233,10 @@ def _unwritten(call: Call, rule: Rule) -> Call:
 def _scales(call: Call, rule: Rule, wide: Results) -> Mapping[str, Scale]:
     assert rule.scale is not None
     for name in ("out", "self"):
-        if name in wide and not (wide[name].is_floating_point() and wide[name].numel()):
+        if name in wide and not (wide[name].dtype.is_floating_point and wide[name].nbytes):
             return {}
     try:
-        return {} if any(map(Tensor.is_complex, call.tensors())) else rule.scale(call, wide)
+        return {} if True in map(Tensor.is_complex, call.tensors()) else rule.scale(call, wide)
     except torch.OutOfMemoryError:
         raise  # the host may have room
     except (RuntimeError, IndexError, ValueError):  # the record then says that it has no bound

@@ -1,7 +1,7 @@
 """The measured elements of a result, as they wait for their statistics."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -19,7 +19,7 @@ from precaudit.records.ops import Inside, Site
 from precaudit.rules import rule_for
 from precaudit.rules.call import Call, wide_dtype
 from precaudit.rules.registry import Scale
-from precaudit.rules.sampling import SMALL, Selector, comb_step
+from precaudit.rules.sampling import SMALL, Locator, Selector, comb_step
 
 READ_AS = [FORMATS[name] for name, _ in READINGS.values()]
 MOST_KEPT = 1 << 23
@@ -38,6 +38,8 @@ class Sample:
     """The scan of all its elements, if these are only some."""
     given: Sequence[Whole] | None
     """If that scan was against a shadow: the errors of the op's inputs."""
+    cleared: bool
+    """That scan was seen as soon as the op had run, and was not far beyond those."""
     layout: tuple[str, ...]
     """What the rows hold: "real" and "exact" (fp64 on the same inputs); where known, "shadow", "magnitude",
     the `READINGS`, and for an in-place op the real value "before" and the shadow as it "was"."""
@@ -56,7 +58,7 @@ class Sample:
     """Of the selected elements, the rows hold every so many."""
     mark: int
     """Identifies which elements those are."""
-    locate: Callable[[int], tuple[int, ...]]
+    locate: Locator
     """The index in the result of the element at a position in the rows."""
     verified: bool = True
     is_unusual: bool = False
@@ -126,7 +128,9 @@ def sample(
     scanned = scanner.scan(real, shadow) if scanner and rows["real"].numel() < real.numel() else None
     fields = Description(name, real, call, found.selector).fields(step)
     verified = rows["real"] is not rows["exact"]
-    return Sample(site, node, matrix, scanned, None, tuple(rows), found.scale, **fields, verified=verified)
+    return Sample(
+        site, node, matrix, scanned, None, False, tuple(rows), found.scale, **fields, verified=verified
+    )
 
 
 def matrices(rows: Mapping[str, Tensor], count: int, thin: bool) -> tuple[Sequence[Tensor], int]:

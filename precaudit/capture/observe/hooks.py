@@ -127,7 +127,7 @@ class Hooks:
         self._thread.awaited = (wrapped_by(module), args) if compiled else None
         stack, thread, observer = self.locator.thread.modules, self._thread, self.observer
         recomputing = _torch.graph_task() != -1
-        if self._name(module) is None and not stack and not recomputing:
+        if not stack and not recomputing and self._name(module) is None:
             observer.meet(module)
         name = self._name(module)
         stack.append((module, name if name is not None else stack[-1][1] if stack else ""))
@@ -154,7 +154,7 @@ class Hooks:
                     site,
                 )
             if not is_wrapper(module):
-                self._boundary(join(name, "<in>"), (args, keywords), site)
+                self._boundary(join(name, "<in>"), (*args, *keywords.values()), site)
 
     def _call_model(self, model: nn.Module, name: str, arguments: dict[str, Any], site: Site) -> None:
         thread, step = self._thread, self.builder.step
@@ -182,7 +182,7 @@ class Hooks:
         if is_dynamo_compiling():
             return
         stack, thread = self.locator.thread.modules, self._thread
-        if not any(entered is module for entered, _ in stack):
+        if not any(entered is module for entered, _ in reversed(stack)):
             return
         thread.awaited = None
         if (inner := wrapped_by(module)) is not None:
@@ -206,11 +206,10 @@ class Hooks:
         """Sketch the first floating-point tensor that crosses a boundary, and later its gradient."""
         if self.observer.provenance.own_only or self.builder.full or self.builder.rehearsing:
             return
-        tensor = next((t for _, t in leaves(values) if t.is_floating_point()), None)
-        if tensor is None or not _torch.has_memory(_torch.local_part(tensor)[0]) or not tensor.numel():
-            return
+        tensor = _first_floats(values)
         call, batch = self._thread.call, self._thread.batch
-        self.observer.boundary(Kind.BOUNDARY, name, tensor, site, call, batch)
+        if tensor is None or not self.observer.boundary(Kind.BOUNDARY, name, tensor, site, call, batch):
+            return
 
         def on_gradient(grad: Tensor | None) -> None:
             if grad is not None and not capturing():
@@ -268,6 +267,13 @@ class Hooks:
     def _stepped(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._traced() and self._updating:  # and not a window that has opened at the end of this update
             self.observer.updated(optimizer)
+
+
+def _first_floats(values: Any) -> Tensor | None:
+    first = values[0] if type(values) is tuple and values else values
+    if type(first) is Tensor and first.dtype.is_floating_point:  # as for nearly every module
+        return first
+    return next((tensor for _, tensor in leaves(values) if tensor.is_floating_point()), None)
 
 
 class _CompiledCall:

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
 
 from precaudit import _torch
 from precaudit.capture.observe import frameworks
+from precaudit.rules.call import is_list_type, is_tensor_type
 
 
 @cache
@@ -33,11 +35,14 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 
 def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules()`, but a wrapper such as DDP has the name of what it wraps."""
-    yield name, module
-    kind: type = type(module)
-    wrapped = _wrapped_child(kind)
-    for child_name, child in module.named_children():
-        yield from walk(child, name if child_name == wrapped else join(name, child_name))
+    todo = [(name, module)]
+    while todo:
+        name, module = todo.pop()
+        yield name, module
+        kind: type = type(module)
+        wrapped = _wrapped_child(kind)
+        for child_name, child in reversed(_torch.children_of(module)):
+            todo.append((name if child_name == wrapped else join(name, child_name), child))
 
 
 def join(prefix: str, name: str) -> str:
@@ -46,14 +51,14 @@ def join(prefix: str, name: str) -> str:
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     """The tensors in nested containers, by path."""
-    if isinstance(value, Tensor):
+    if is_tensor_type(type(value)):
         yield name, value
         return
     items: Any = ()
-    if isinstance(value, Mapping):
+    if is_list_type(type(value)):
+        items = zip(getattr(value, "_fields", count()), value, strict=False)
+    elif isinstance(value, Mapping):
         items = value.items()
-    elif isinstance(value, (list, tuple)):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=False)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         items = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for key, item in items:
@@ -99,8 +104,8 @@ class Models:
             for owner, module in walk(root, prefix):
                 if is_wrapper(module):
                     continue
-                for named, trained in ((module.named_parameters, True), (module.named_buffers, False)):
-                    for name, tensor in named(recurse=False):
-                        if id(tensor) not in seen:
+                for members, trained in zip(_torch.members_of(module), (True, False), strict=True):
+                    for name, tensor in members:
+                        if tensor is not None and id(tensor) not in seen:
                             seen.add(id(tensor))
                             yield join(owner, name), owner, tensor, trained

@@ -13,20 +13,24 @@ from precaudit.capture.intercept.sites import Locator
 from precaudit.capture.observe import frameworks
 from precaudit.capture.observe.models import Models, leaves
 from precaudit.capture.observe.partitions import Partitions
-from precaudit.capture.scan.summaries import Pending, Positions
+from precaudit.capture.scan.batches import Pending
+from precaudit.capture.scan.summaries import Positions
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.errors import describe
 from precaudit.records.graph import Role
 from precaudit.records.ops import NOT_RECORDED, Phase, Site
 from precaudit.records.plain import altered
-from precaudit.records.values import Kind, Observation
+from precaudit.records.values import Kind
 from precaudit.rules import sparse
 
 _EARLY_CALLS = 16
 """Padding shows in the first calls of a model. Later in a decoding loop, only the last token is new."""
 _BY_HAND = 0
 """Stands for the optimizer when parameters are updated without one, or a `GradScaler` skipped it."""
+
+State = list[tuple[str, str, Tensor, bool]]
+"""Parameters and buffers, as `Models.state` gives them."""
 
 
 class Observer:
@@ -35,7 +39,7 @@ class Observer:
         self.models, self.partitions = Models(), Partitions(provenance)
         locator.name_of = self.models.name
         self._names: dict[int, tuple[str, Tensor]] = {}
-        self._loose: list[tuple[str, str, Tensor, bool]] = []
+        self._loose: State = []
         """Parameters that an optimizer has and no model does."""
         self._seen: dict[tuple[Kind, str], int | None] = {}
         """The node that had written each parameter and buffer when it was last observed."""
@@ -51,6 +55,8 @@ class Observer:
     @contextmanager
     def observing(self, what: str) -> Iterator[Site]:
         """Do precaudit's own work from a hook. A failure is listed, and never stops the run."""
+        if self.builder.find_rank:
+            self.builder.find_rank()
         site = self.builder.site(what, self.locator.place())
         with self.builder.lock, _torch.unobserved():
             self.provenance.memory.devices.order()
@@ -115,7 +121,7 @@ class Observer:
         if kind is Kind.START and local.numel():
             place = self._places.setdefault((state.ref, local.storage_offset()), len(self._places))
         self.builder.add_observation(
-            lambda: Observation(kind, name, site, value(), node, call, taint, buffer, memory=place)
+            kind, name, site, value, node=node, call=call, taint=taint, buffer=buffer, memory=place
         )
 
     def watch(self, name: str, tensor: Tensor, site: Site) -> None:
@@ -138,14 +144,16 @@ class Observer:
             return None
         return memory.resident(local, self.provenance.touch(local))
 
-    def boundary(self, kind: Kind, name: str, crossing: Tensor, site: Site, call: int, batch: int) -> None:
-        """Sketch what crosses a module's boundary. A tensor that crosses several is sketched once."""
+    def boundary(self, kind: Kind, name: str, crossing: Tensor, site: Site, call: int, batch: int) -> bool:
+        """Sketch what crosses a module's boundary, once if it crosses several. False if it has no values."""
         tensor, index = _torch.local_part(crossing)
-        if not _torch.has_memory(tensor) or (index is not None and _torch.parts_divisor(crossing) != 1):
-            return
+        if not _torch.has_memory(tensor) or 0 in crossing.shape:
+            return False
+        if index is not None and _torch.parts_divisor(crossing) != 1:
+            return True
         state = self.provenance.read(tensor, site)
         if not tensor.is_cpu and self.provenance.memory.devices.lack_fp64([tensor]):
-            return
+            return True
         node, taint = state.node, state.taint
         key = node, tensor.storage_offset(), tensor.shape, tensor.stride(), batch, index
         if key not in self._boundaries:
@@ -159,7 +167,8 @@ class Observer:
                     positions = Positions.EVERY if call < _EARLY_CALLS else Positions.LAST
                 self._boundaries[key] = summaries.boundary(tensor, shadow, batch, positions=positions)
         value = self._boundaries[key]
-        self.builder.add_observation(lambda: Observation(kind, name, site, value(), node, call, taint))
+        self.builder.add_observation(kind, name, site, value, node=node, call=call, taint=taint)
+        return True
 
     def name(self, value: object) -> str | None:
         """Of a parameter or buffer."""
@@ -276,7 +285,7 @@ class Observer:
                     self.observe(Kind.GRADIENT, name, parameter.grad, here, divisor=scale, weights=parameter)
                     self.builder.step.gradients.add(name)
 
-    def _state(self) -> list[tuple[str, str, Tensor, bool]]:
+    def _state(self) -> State:
         state = [*self.models.state(), *self._loose]
         if _torch.is_transforming():  # `functional_call` has put the transform's own tensors into the model
             own = dict(self._names.values())
@@ -289,13 +298,13 @@ class Observer:
             (kind, name)
         )
 
-    def _new_gradients(self, site: Site) -> None:
+    def _new_gradients(self, site: Site, state: State | None = None) -> None:
         """Observe the gradients that backward left and no optimizer has received."""
         step = self.builder.step
         if step.backward:
             fresh = [
                 (name, tensor)
-                for name, _, tensor, trained in self._state()
+                for name, _, tensor, trained in state or self._state()
                 if trained and name not in step.gradients and tensor.is_leaf and tensor.grad is not None
             ]
             self._gradients(fresh, site)
@@ -303,15 +312,15 @@ class Observer:
     def end_step(self, site: Site) -> None:
         site = altered(site, step=len(self.builder.steps))
         self._take_back(site)
-        self._new_gradients(site)
+        self._new_gradients(site, state := self._state())
         with self.builder.staging:
-            for name, owner, tensor, trained in self._state():
+            for name, owner, tensor, trained in state:
                 kind, here = _as_state(site, owner, trained)
                 if trained and not tensor.requires_grad and self.builder.step.backward:
                     self.builder.step.frozen.add(name)
                 if not frameworks.is_partitioned(tensor) and self._changed(kind, name, tensor, here):
                     self.observe(kind, name, tensor, here, weights=tensor if trained else None)
-            self.partitions.end_step(self.models.state(), site)
+            self.partitions.end_step(state[: len(state) - len(self._loose)], site)
         self._boundaries.clear()
 
     def advance(self, site: Site, *, training: bool = True) -> None:

@@ -15,7 +15,7 @@ from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.records.graph import Role
 from precaudit.records.ops import GRADIENTS_UNSEEN, Phase, Site
-from precaudit.records.values import Kind, Observation
+from precaudit.records.values import Kind
 
 State = Iterable[tuple[str, str, Tensor, bool]]
 """Each tensor's name, its module's, the tensor, and whether it is trained."""
@@ -129,7 +129,7 @@ class Partitions:
             shadow = real if shadow is piece.values else _among_zeros(piece, shadow)
         shard = piece.shape, (0,) * len(piece.shape)
         value = self.provenance.summaries.summarise(real, shadow, identity=identity, shard=shard)
-        self.builder.add_observation(lambda: Observation(kind, name, site, value(), node, 0, taint))
+        self.builder.add_observation(kind, name, site, value, node=node, taint=taint)
 
 
 def _among_zeros(piece: Piece, values: Tensor) -> Tensor:

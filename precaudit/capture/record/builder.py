@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -20,27 +21,32 @@ from precaudit.capture.scan.twins import Twins
 from precaudit.errors import describe
 from precaudit.records.collector import collector_paused
 from precaudit.records.graph import Node
-from precaudit.records.ops import OpRecord, Site, Unaudited
+from precaudit.records.ops import NOT_RECORDED, OpRecord, Site, Unaudited
 from precaudit.records.rounded import Rounded
 from precaudit.records.sealing import sealed
+from precaudit.records.source import SourceLine
 from precaudit.records.trace import Step
-from precaudit.records.values import RESULTS, Kind, Observation
+from precaudit.records.values import RESULTS, Kind, Observation, Value
 from precaudit.rules.registry import Unsupported
 
 MAX_NODES = 150_000
 """A trace that holds this many results is full, whatever its number of steps."""
 _TROUBLED_BATCHES = 8
 _WAITING_BYTES = 1 << 27
-"""Of pinned host memory."""
+"""Of the staging's copies. A flush stalls a GPU, so these may be many."""
+_MEASURED_BYTES = 1 << 25
+"""Of the ledger's samples on the host."""
 _WAITING_NODES = 20_000
 
 Flushed = tuple[dict[int, Node], list[OpRecord], list[Observation]]
+_Unresolved = tuple[Kind, str, Site, Callable[[], Value], dict[str, Any]]
 
 
 @dataclass
 class OpenStep:
     """What is known so far about the step that is running."""
 
+    number: int = 0
     backward: bool = False
     updated: bool = False
     updaters: set[int] = field(default_factory=set)
@@ -88,8 +94,8 @@ class TraceBuilder:
         self.ledger = Ledger(twins, self.staging, self.unaudited)
         self.keeper = Keeper()
         self.rank, self.detailed_steps = 0, detailed_steps
-        self.before_site: Callable[[], None] | None = None
-        """Looks for the rank, for as long as there is no process group."""
+        self.find_rank: Callable[[], None] | None = None
+        """For as long as there is no process group. Each hook and each collective calls it."""
         self.before_flush: Callable[[], None] = lambda: None
         self.review: Callable[[Flushed], Flushed] = lambda found: found
         """These two settle the checks whose answers were still on a GPU, and apply them."""
@@ -109,16 +115,14 @@ class TraceBuilder:
         self._next = self._results = 0
         self._new: dict[int, Node] = {}
         self._late: list[tuple[int, str, Callable[[Any], Any], Any]] = []
-        self._unresolved: list[Callable[[], Observation]] = []
+        self._unresolved: list[_Unresolved] = []
         self._worst: dict[Any, tuple[OpRecord, Node]] = {}
         self._latest: dict[tuple[Kind, str], Observation] = {}
         self._troubled: set[Any] = set()
         self._troubled_batches = 0
 
     def site(self, op: str, place: Place) -> Site:
-        if self.before_site is not None:
-            self.before_site()
-        return _site(op, place, len(self.steps), self.rank)
+        return _site(op, place, self.step.number, self.rank)
 
     def follow(self, nodes: int) -> None:
         """Be a window of a long run, whose earlier windows have used so many keys."""
@@ -148,8 +152,11 @@ class TraceBuilder:
             value = self.staging.fetch(value)
         self._late.append((key, name, convert, value))
 
-    def add_observation(self, resolve: Callable[[], Observation]) -> None:
-        self._unresolved.append(resolve)
+    def add_observation(
+        self, kind: Kind, name: str, site: Site, value: Callable[[], Value], **fields: Any
+    ) -> None:
+        """The `value` is asked for at the flush."""
+        self._unresolved.append((kind, name, site, value, fields))
 
     def retract(self, names: set[tuple[Kind, str]], step: int) -> None:
         """Drop some observations of a step that has been closed."""
@@ -169,10 +176,10 @@ class TraceBuilder:
         if (known is None and not self.full) or (known and (rounded.error or 0) > (known.error or 0)):
             self._rounded[key] = rounded
 
-    def flush_if_due(self) -> None:
+    def is_flush_due(self) -> bool:
         """Mostly the flush is left to the end of the step."""
-        if self.ledger.is_full or self.staging.nbytes > _WAITING_BYTES or len(self._new) > _WAITING_NODES:
-            self.flush()
+        has_many_bytes = self.ledger.nbytes > _MEASURED_BYTES or self.staging.nbytes > _WAITING_BYTES
+        return has_many_bytes or len(self._new) > _WAITING_NODES
 
     def flush(self) -> None:
         """Compute the waiting statistics. This is where the host waits for a GPU."""
@@ -194,19 +201,17 @@ class TraceBuilder:
             self.ledger.clear()
         self.staging.nbytes = 0
         ops, notes = self.ledger.flush()
-        for key, name, value in (
-            *notes,
-            *((key, name, convert(value)) for key, name, convert, value in late),
-        ):
+        notes += [(key, name, convert(value)) for key, name, convert, value in late]
+        for key, name, value in notes:
             self.note(key, name, value)
         nodes, self._new = self._new, {}
-        nodes, ops, observations = self.review((nodes, ops, [resolve() for resolve in unresolved]))
+        nodes, ops, observations = self.review((nodes, ops, self._resolved(unresolved)))
         ops = [op for op in ops if op.node not in self._rehearsed]
         self.keeper.flushed(ops)
         step = self.step
         step.ops += len(ops)
         self._results += len(ops)
-        step.own = max([step.own, *(op.own.rel for op in ops if math.isfinite(op.own.rel))])
+        step.own = max([step.own, *[op.own.rel for op in ops if op.own.rel < math.inf]])
         step.totals += [op.total.rel for op in ops if op.total] if len(step.totals) < MAX_NODES else []
         troubled = {op.site.place for op in ops if op.nonfinite} - self._troubled
         self._troubled |= troubled
@@ -218,6 +223,15 @@ class TraceBuilder:
             step.summarised = True
             self._summarise(ops, nodes, observations, bool(troubled))
         self.full = self.full or len(self.nodes) > MAX_NODES
+
+    def _resolved(self, unresolved: list[_Unresolved]) -> list[Observation]:
+        observations = []
+        for kind, name, site, value, fields in unresolved:
+            try:
+                observations.append(Observation(kind, name, site, value(), **fields))
+            except Exception as error:
+                self.unaudited(site, f"{NOT_RECORDED}: {describe(error)}")
+        return observations
 
     def _summarise(
         self, ops: list[OpRecord], nodes: dict[int, Node], observations: list[Observation], troubled: bool
@@ -238,7 +252,7 @@ class TraceBuilder:
     def close_step(self) -> None:
         self.flush()
         self.steps.append(self.step.close())
-        self.step = OpenStep()
+        self.step = OpenStep(len(self.steps))
         self.full = self.full or len(self.steps) >= self.detailed_steps
 
     @collector_paused()
@@ -250,7 +264,7 @@ class TraceBuilder:
         nodes = dict(sorted((self.nodes | {op.node: node for op, node in worst}).items()))
         observations, nodes = sealed([*self._observations, *self._latest.values()], nodes, steps)
         return {
-            "ops": sorted([*self._ops, *(op for op, _ in worst)], key=lambda op: op.node),
+            "ops": sorted([*self._ops, *(op for op, _ in worst)], key=attrgetter("node")),
             "nodes": nodes,
             "observations": observations,
             "unaudited": list(self._unaudited.values()),
@@ -271,6 +285,6 @@ def _site(op: str, place: Place, step: int, rank: int) -> Site:
         step,
         rank,
         place.checksum,
-        place.caller,
+        place.caller and SourceLine(*place.caller),
         place.replayed,
     )

@@ -21,7 +21,7 @@ from precaudit.numerics.formats import FP32, dtype_name, format_of
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.records.rounded import Rounded, Standing
-from precaudit.records.values import Kind, Observation
+from precaudit.records.values import Kind
 
 
 class Leaf(NamedTuple):
@@ -275,9 +275,7 @@ class Restorer:
         else:
             wide = shadow.to(real.device, torch.float64)
             value = summaries.summarise(real, wide, identity=True, bag_of_shadow=True)
-        self.provenance.builder.add_observation(
-            lambda: Observation(Kind.START, name, site, value(), node, derived=True)
-        )
+        self.provenance.builder.add_observation(Kind.START, name, site, value, node=node, derived=True)
 
     def _note(
         self, leaf: Leaf, fmt: str, standing: Standing, losses: Losses | None = None, detail: str = ""

@@ -133,7 +133,8 @@ class Results:
             if pair.inside is Inside.DIFFERS and (narrowed := self.reference.faulty.get(pair.name)):
                 narrowed.keep(keys[pair.name])
         with self.builder.lock, _torch.unobserved():
-            self.builder.flush_if_due()
+            if self.builder.is_flush_due():
+                self.builder.flush()
 
     def _pair(self, name: str, real: Tensor, twin: Tensor | None) -> Pair:
         # A user's reference may return a wider format. A graph's would then not have run as the graph did.

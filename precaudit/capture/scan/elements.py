@@ -1,7 +1,7 @@
-"""The passes over a tensor's elements that summaries are made of. None waits for a GPU."""
+"""The passes over tensors' elements that summaries are made of. None waits for a GPU."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,57 +17,58 @@ from precaudit.numerics import sketch
 from precaudit.records.values import WHOLE, Array
 
 HEAD = 4096
-_CPU_CHUNK = 1 << 18
+CPU_CHUNK = 1 << 18
 """Elements to work on at once, so that the passes stay in the cache."""
 _GPU_CHUNK = 1 << 25
 """The same for a GPU, which bounds the scratch memory."""
-_NONE = torch.zeros((), dtype=torch.float64, device="cpu")
 
 Blocks = Iterable[tuple[int, Tensor]]
-"""Consecutive parts of a matrix, each with the number of its first row."""
+"""Consecutive parts of each tensor's matrix, with the number of their first row."""
 
 
 @dataclass(slots=True)
 class Scan:
-    """What the pass in the order of the elements found."""
+    """What the pass in the order of the elements found. Every list and array has an entry for each tensor."""
 
-    sketch: Any = None
-    """The sketch, or the elements themselves if they are few."""
-    digests: dict[torch.dtype, Any] = field(default_factory=dict)
-    fits: dict[torch.dtype, Any] = field(default_factory=dict)
+    sketches: Array
+    """Or the elements themselves, if they are few."""
+    digests: dict[torch.dtype, list[int]]
+    fits: dict[torch.dtype, list[bool]]
     """Whether each of the narrower dtypes holds the first `HEAD` elements exactly."""
-    masked: int = 0
-    total: float = 0.0
-    bag: Any = 0
+    masked: list[int]
+    totals: list[float]
+    bags: list[int] | None
 
 
 class Elements:
-    """The elements of one tensor, in row-major order.
+    """The elements of tensors that are stacked along a first axis, each in row-major order.
 
-    Each method launches a pass, and returns a function that gives its result on the host. For a GPU's tensor
-    that can be called once the staging has waited.
+    Each method launches a pass, and returns a function that gives its results on the host, one for each
+    tensor. For a GPU's tensors that can be called once the staging has waited.
     """
 
-    def __init__(self, tensor: Tensor, twins: Twins, staging: Staging) -> None:
-        self.shape, self.is_complex = tensor.shape, tensor.dtype.is_complex
-        self.flat = flat = components(tensor).contiguous().view(-1)
+    def __init__(self, stack: Tensor, twins: Twins, staging: Staging) -> None:
+        self.count, self.shape, self.is_complex = stack.shape[0], stack.shape[1:], stack.dtype.is_complex
+        self.flat = flat = components(stack).contiguous().view(self.count, -1)
+        self.length = flat.shape[1]
         self._twins, self._fetch, self._take = twins, staging.fetch, staging.take
-        self._numba = twins.on_the_host(flat.shape[0]) if flat.is_cpu else None
-        self._chunk = _CPU_CHUNK if flat.is_cpu else _GPU_CHUNK
+        self._numba = twins.on_the_host(self.length) if flat.is_cpu and self.count == 1 else None
+        self._chunk = CPU_CHUNK if flat.is_cpu else _GPU_CHUNK
         self._wide: Tensor | None = None
         """All of them `cleaned`, if they make one chunk. The passes then share it."""
         self._sums: list[Tensor] = []
 
-    def digest(self) -> Callable[[], int]:
-        found = (self._numba and self._numba.digest(self.flat)) or self._fetch(sketch.digest(self.flat))
-        return partial(int, found)
+    def digests(self) -> Callable[[], list[int]]:
+        if self._numba and (found := self._numba.digest(self.flat[0])):
+            return [found].copy
+        return self._hashed(self.flat.dtype, 0)
 
-    def bag(self) -> Callable[[], int]:
+    def bags(self) -> Callable[[], list[int]]:
         if triton := self._twins.on_a_gpu(self.flat):
             parts = [self._fetch(triton.bag(self.flat))]
         else:
-            parts = [self._fetch(sketch.bag(part.double()).view(1, 1)) for part in self._parts()]
-        return lambda: int(torch.cat(parts).sum())
+            parts = [self._fetch(sketch.bag(part.double())[:, None]) for part in self._parts()]
+        return lambda: _torch.as_list(torch.cat(parts, 1).sum(1))
 
     def scan(
         self, offset: int, numel: int, hashed: tuple[torch.dtype, ...] = (), bag: bool = False
@@ -76,40 +77,45 @@ class Elements:
 
         They are hashed after rounding to each dtype in `hashed`, of which the first is their own.
         """
-        flat, fetch = self.flat, self._fetch
-        if self._numba and (found := self._numba.scan(flat, offset, numel, hashed, bag)):
+        flat, count = self.flat, self.count
+        if self._numba and (found := self._numba.scan(flat[0], offset, numel, hashed, bag)):
             return lambda: found
-        words: dict[torch.dtype, list[list[Tensor]]] = {kind: [] for kind in hashed}
-        for _, block in sketch.blocks(flat, offset) if hashed else ():
-            for kind in hashed:
-                words[kind].append(list(map(fetch, sketch.word_sums(block.to(kind)))))
+        digests = {kind: self._hashed(kind, offset) for kind in hashed}
         if numel <= WHOLE:
-            parts = [self._take(block) for _, block in self._rows(1)]
+            parts = [self._take(self._all_cleaned())]
         else:
             blocks = self._cleaned(partial(sketch.blocks, offset=offset))
-            parts = [fetch(sketch.term(row, block)) for row, block in blocks]
-        head = self._take(flat[:HEAD]) if hashed[1:] else _NONE
-        bagged, sums = self.bag() if bag else int, self._sums
+            parts = [self._fetch(sketch.term(row, block)) for row, block in blocks]
+        head = self._take(flat[:, :HEAD]) if hashed[1:] else None
+        bags, sums = self.bags() if bag else None, self._sums
 
         def finish() -> Scan:
-            digests = {kind: sketch.digest_of(by_block) for kind, by_block in words.items()}
             arrays = list(map(_torch.as_array, parts))
-            kept = np.append([], arrays) if numel <= WHOLE else sketch.folded(sum(arrays, np.zeros((2, 1))))
-            fits = {kind: head.to(kind).to(head.dtype).equal(head) for kind in hashed[1:]}
-            masked, total, _, _ = _added(sums)
-            return Scan(kept, digests, fits, int(masked), total, bagged())
+            if numel <= WHOLE:
+                sketches = arrays[0].copy()
+            else:
+                sketches = sketch.folded(sum(arrays, np.zeros((count, 2, 1))))
+            masked, totals, _, _ = _added(sums, count)
+            return Scan(
+                sketches,
+                {kind: digest() for kind, digest in digests.items()},
+                {} if head is None else {kind: _fit(head, kind) for kind in hashed[1:]},
+                masked.astype(np.int64).tolist(),
+                totals.tolist(),
+                bags() if bags else None,
+            )
 
         return finish
 
-    def projections(self, rows: int, columns: int) -> Callable[[], tuple[Array, float]]:
+    def projections(self, rows: int, columns: int) -> Callable[[], tuple[Array, Array]]:
         """That many projections of each of that many rows, and the sum of all squares."""
         if self._numba and (found := self._numba.project_rows(self.flat.view(rows, -1), columns)):
             return lambda: found
-        blocks = self._rows(self.flat.shape[0] // rows)
-        parts, sums = [self._fetch(sketch.row_sketches(block, columns)) for _, block in blocks], self._sums
-        return lambda: (np.concatenate(list(map(_torch.as_array, parts))), _added(sums)[3])
+        blocks, count, sums = self._rows(self.length // rows), self.count, self._sums
+        parts = [self._fetch(sketch.row_sketches(block, columns)) for _, block in blocks]
+        return lambda: (np.concatenate(list(map(_torch.as_array, parts)), 1), _added(sums, count)[3])
 
-    def wave_products(self) -> Callable[[], tuple[Array, float, float]] | None:
+    def wave_products(self) -> Callable[[], tuple[Array, Array, Array]] | None:
         """What `from_products` takes, and the sums of all sizes and of all squares. None for no waves."""
         tables = None if self.is_complex else waves.tables(self.shape, self.flat.device)
         if tables is None:
@@ -117,76 +123,92 @@ class Elements:
         if self._numba and (found := self._numba.wave_products(self.flat.view(self.shape))):
             return lambda: found
         by_row, by_column = tables
-        parts, sums = [], self._sums
+        parts, count, sums = [], self.count, self._sums
         for first, block in self._rows(by_column.shape[0]):
-            parts.append(self._fetch(by_row[first : first + block.shape[0]].T @ block @ by_column))
+            parts.append(self._fetch(by_row[first : first + block.shape[1]].T @ block @ by_column))
 
-        def finish() -> tuple[Array, float, float]:
-            _, _, mass, squares = _added(sums)
-            return waves.NO_PRODUCTS + sum(map(_torch.as_array, parts)), mass, squares
+        def finish() -> tuple[Array, Array, Array]:
+            _, _, masses, squares = _added(sums, count)
+            return sum(map(_torch.as_array, parts), np.zeros((count, *waves.PRODUCTS))), masses, squares
 
         return finish
 
-    def moments(self, weights: "Elements") -> Callable[[], tuple[float, ...]]:
-        """The sums of x, x*x, x*w and w*w. Here a NaN counts."""
-        if self._numba and (found := self._numba.moments(self.flat, weights.flat)):
+    def moments(self, weights: "Elements") -> Callable[[], Array]:
+        """The sums of x, x*x, x*w and w*w, as four rows. Here a NaN counts."""
+        if self._numba and (found := self._numba.moments(self.flat[0], weights.flat[0])) is not None:
             return lambda: found
-        parts = []
-        for part, other in zip(self._parts(), weights._parts(), strict=True):
-            x, w = part.double(), other.double()
-            parts.append(self._fetch(torch.stack([x.sum(), x @ x, x @ w, w @ w])[None]))
-        return lambda: tuple(_added(parts))
+        triton = self._twins.on_a_gpu(self.flat) and self._twins.on_a_gpu(weights.flat)
+        if triton:
+            parts = [self._fetch(triton.moments(self.flat, weights.flat))]
+        else:
+            parts = list(map(self._fetch, map(moments, self._parts(), weights._parts())))
+        return partial(_added, parts, self.count)
+
+    def _hashed(self, dtype: torch.dtype, offset: int) -> Callable[[], list[int]]:
+        blocks, count = sketch.blocks(self.flat, offset), self.count
+        sums = [list(map(self._fetch, sketch.word_sums(block.to(dtype)))) for _, block in blocks]
+        return lambda: _torch.as_list(sketch.digest_of(sums).expand(count))
 
     def _parts(self) -> Iterable[Tensor]:
-        return (self.flat,) if self.flat.shape[0] <= self._chunk else self.flat.split(self._chunk)
+        return (self.flat,) if self.length <= self._chunk else self.flat.split(self._chunk, 1)
 
     def _rows(self, length: int) -> Blocks:
-        """The cleaned elements as a matrix with rows of this length."""
-        if not self.flat.shape[0]:
+        """Each tensor's cleaned elements as a matrix with rows of this length."""
+        if not self.length:
             return ()
-        at_once = self._chunk // length or 1
+        rows, at_once = self.length // length, self._chunk // length or 1
 
         def split(flat: Tensor) -> Blocks:
-            matrix = flat.view(-1, length)
-            if matrix.shape[0] <= at_once:
-                return ((0, matrix),)
-            return zip(range(0, matrix.shape[0], at_once), matrix.split(at_once), strict=True)
+            matrices = flat.view(self.count, rows, length)
+            if rows <= at_once:
+                return ((0, matrices),)
+            return zip(range(0, rows, at_once), matrices.split(at_once, 1), strict=True)
 
         return self._cleaned(split)
 
     def _cleaned(self, split: Callable[[Tensor], Blocks]) -> Blocks:
-        if self.flat.shape[0] > self._chunk:
+        if self.length > self._chunk:
             return self._chunk_by_chunk(split(self.flat))
+        return split(self._all_cleaned())
+
+    def _all_cleaned(self) -> Tensor:
         if self._wide is None:
             self._wide, sums = cleaned(self.flat, self._twins)
             self._sums.append(self._fetch(sums))
-        return split(self._wide)
+        return self._wide
 
     def _chunk_by_chunk(self, blocks: Blocks) -> Iterator[tuple[int, Tensor]]:
         is_first_pass = not self._sums
         for row, block in blocks:
-            wide, sums = cleaned(block.view(-1), self._twins)
+            wide, sums = cleaned(block.view(self.count, -1), self._twins)
             if is_first_pass:
                 self._sums.append(self._fetch(sums))
             yield row, wide.view(block.shape)
 
 
 def cleaned(flat: Tensor, twins: Twins) -> tuple[Tensor, Tensor]:
-    """A vector in fp64 with zeros for its masked elements, and a row of sums. A twin may give several rows.
+    """Vectors in fp64 with zeros for their masked elements, and for each a table of one row of sums.
 
-    The row has the number of masked elements, and the sums of the others, their sizes and their squares.
+    The row has the number of masked elements, and the sums of the others, their sizes and their squares. A
+    twin may give a row for each part.
     """
     if not flat.is_cpu and (triton := twins.on_a_gpu(flat)):
         return triton.cleaned(flat)
     wide = flat.double()
-    squares = wide @ wide if flat.is_cpu else None
-    if squares is not None and squares.item() < sketch.SUSPECT**2:  # on the host, a look spares the search
-        masked = _NONE
+    squares = _dots(wide, wide) if flat.is_cpu else None
+    if squares is not None and squares.sum() < sketch.SUSPECT**2:  # on the host, a look spares the search
+        masked = torch.zeros_like(squares)
     else:
         kept = sketch.unmasked(wide, narrow=wide is not flat)
         wide = torch.where(kept, wide, 0)
-        masked, squares = flat.shape[0] - kept.sum(dtype=torch.float64), wide @ wide
-    return wide, torch.stack([masked, wide.sum(), wide.abs().sum(), squares])[None]
+        masked, squares = flat.shape[1] - kept.sum(1, dtype=torch.float64), _dots(wide, wide)
+    return wide, torch.stack([masked, wide.sum(1), wide.abs().sum(1), squares], 1)[:, None]
+
+
+def moments(values: Tensor, weights: Tensor) -> Tensor:
+    """For each pair of vectors, a table of one row: the sums of x, x*x, x*w and w*w."""
+    x, w = values.double(), weights.double()
+    return torch.stack([x.sum(1), _dots(x, x), _dots(x, w), _dots(w, w)], 1)[:, None]
 
 
 def components(tensor: Tensor) -> Tensor:
@@ -196,9 +218,15 @@ def components(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg()
 
 
-def _added(tables: list[Tensor]) -> list[float]:
-    """The sum of the rows of tables with four columns."""
-    if not tables:
-        return [0.0] * 4
-    is_one_row = len(tables) == 1 and tables[0].shape[0] == 1
-    return _torch.as_list(tables[0][0] if is_one_row else torch.cat(tables).sum(0))
+def _dots(x: Tensor, y: Tensor) -> Tensor:
+    """Row by row. A single row may be long, and `@` makes no copy of it."""
+    return (x[0] @ y[0])[None] if x.shape[0] == 1 else (x * y).sum(1)
+
+
+def _fit(vectors: Tensor, dtype: torch.dtype) -> list[bool]:
+    return _torch.as_list((vectors.to(dtype).to(vectors.dtype) == vectors).all(1))
+
+
+def _added(tables: list[Tensor], count: int) -> Any:
+    """The sums of the rows of each tensor's tables, as an array with a row for each of their four columns."""
+    return _torch.as_array(torch.cat(tables, 1).sum(1)).T if tables else np.zeros((4, count))

@@ -1,6 +1,7 @@
 """What `elements.py` and `whole.py` compute, for tensors on the CPU. Importing it loads numba.
 
-A function gives None for a tensor that it cannot take, such as one with masked elements.
+A function takes one tensor, and answers as for a stack of one. It gives None for a tensor that it cannot
+take, such as one with masked elements.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ def scan(flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...],
         return None
     data, count = _bytes(flat), -(-flat.shape[0] // WIDTH)
     by_row, size = weights.array(sketch.BY_ROW, first + count, 2)[first:], WIDTH * flat.itemsize
-    found = Scan()
+    found = Scan(np.empty(0), {}, {}, [0], [0.0], None)
     if wide:
         values = data.view(np.float64)
         term = sum(
@@ -46,19 +47,19 @@ def scan(flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...],
         parts = _chunks(lambda i, j: kernels.scan(data[i * size : j * size], by_row[i:j], total, bag), count)
         rows, columns, term, totals, bags = _joined(parts)
         for kind, by_column, sums in zip(hashed, columns, rows, strict=False):
-            found.digests[kind] = _digest(sums, by_column[: WIDTH * kind.itemsize // 8])
+            found.digests[kind] = [_digest(sums, by_column[: WIDTH * kind.itemsize // 8])]
         if total:
             head = data[: 4 * HEAD].copy().view(np.float32)
-            found.total = float(totals.sum())
-            found.fits = dict(zip(hashed[1:], kernels.fits(head), strict=True))
+            found.totals = [float(totals.sum())]
+            found.fits = {kind: [fits] for kind, fits in zip(hashed[1:], kernels.fits(head), strict=True)}
         if bag:
-            found.bag = (bags * sketch.BAG_FACTORS[1]).sum()
+            found.bags = [int((bags * sketch.BAG_FACTORS[1]).sum())]
     if not np.abs(term).max() < SUSPECT:
         return None
     if numel <= WHOLE:
-        found.sketch = data.view(_AS_NUMPY[flat.dtype]).astype(np.float64)
+        found.sketches = data.view(_AS_NUMPY[flat.dtype]).astype(np.float64)[None]
     else:
-        found.sketch = sketch.folded(np.asarray(term))
+        found.sketches = sketch.folded(np.asarray(term)[None])
     return found
 
 
@@ -73,7 +74,7 @@ def digest(flat: Tensor) -> int | None:
 
 
 @np.errstate(all="ignore")
-def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, float] | None:
+def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, np.ndarray] | None:
     count, length = matrix.shape
     inner = sketch.inner_length(length)
     if inner == length or (flat := _floats(matrix)) is None:
@@ -86,11 +87,11 @@ def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, float] | Non
     second = weights.array(sketch.OUTER, length // inner, columns)
     # `@` could wake the threads of NumPy's BLAS, which then compete with torch's.
     found = np.einsum("ij,jk->ik", dots.reshape(count, -1), second)
-    return (found, squares) if np.abs(found).max() < SUSPECT else None
+    return (found[None], np.array([squares])) if np.abs(found).max() < SUSPECT else None
 
 
 @np.errstate(all="ignore")
-def wave_products(x: Tensor) -> tuple[np.ndarray, float, float] | None:
+def wave_products(x: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     if not x.numel() or (flat := _floats(x)) is None or (cut := waves.cut(x.shape)) is None:
         return None
     rows, columns = waves.table(x.shape[:cut], x.dim() - cut, x.device).numpy(), _by_wave(x.shape[cut:])
@@ -99,26 +100,25 @@ def wave_products(x: Tensor) -> tuple[np.ndarray, float, float] | None:
         lambda i, j: kernels.wave_products(_aligned(matrix[i:j]), rows[i:j], columns), *matrix.shape
     )
     found: np.ndarray = np.add.reduce(parts)
-    products, (mass, squares) = found[:-2].reshape(waves.NO_PRODUCTS.shape), found[-2:].tolist()
-    return (products, mass, squares) if np.abs(products).max() < SUSPECT else None
+    products = found[:-2].reshape(1, *waves.PRODUCTS)
+    return (products, found[-2:-1], found[-1:]) if np.abs(products).max() < SUSPECT else None
 
 
 @np.errstate(all="ignore")
-def moments(x: Tensor, w: Tensor) -> tuple[float, ...] | None:
+def moments(x: Tensor, w: Tensor) -> np.ndarray | None:
     if not x.numel() or (values := _floats(x)) is None or (weights := _floats(w)) is None:
         return None
     parts = _chunks(
         lambda i, j: kernels.moments(_aligned(values[i:j]), _aligned(weights[i:j])), len(values), 1
     )
-    return tuple(np.add.reduce(parts).tolist())
+    return np.add.reduce(parts)[:, None]
 
 
-def whole_error(real: Tensor, true: Tensor) -> tuple[float, float, float, float] | None:
+def whole_error(real: Tensor, true: Tensor) -> list[tuple[float, float, float, float]] | None:
+    """What `_of_finite` gives, for each of some parts."""
     if not real.numel() or (x := _floats(real)) is None or (y := _floats(true)) is None:
         return None
-    parts = _chunks(lambda i, j: kernels.whole_error(_aligned(x[i:j]), _aligned(y[i:j])), len(x), 1)
-    errors, sizes, worst, largest = zip(*parts, strict=True)
-    return sum(errors), sum(sizes), max(worst), max(largest)
+    return _chunks(lambda i, j: kernels.whole_error(_aligned(x[i:j]), _aligned(y[i:j])), len(x), 1)
 
 
 @lru_cache(maxsize=128)

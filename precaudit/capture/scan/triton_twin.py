@@ -1,4 +1,6 @@
-"""`whole.figures`, `elements.cleaned` and `sketch.bag` in one kernel each. Importing it loads Triton.
+"""`whole.figures`, `elements.cleaned`, `elements.moments` and `sketch.bag` in one kernel each.
+
+Importing it loads Triton. A function takes one tensor, and answers as for a stack of one.
 
 Each program writes a row of figures for its share of the elements, and the host joins the rows. So there is
 no atomic sum, and no figure depends on the order in which the programs ran.
@@ -95,17 +97,38 @@ def bag_kernel(values, table, count, FACTORS: tl.constexpr, BLOCK: tl.constexpr)
     tl.store(table + tl.program_id(0), tl.sum(bag * tl.full([BLOCK], FACTORS[1], tl.int64)))
 
 
+@triton.jit
+def moments_kernel(values, weights, table, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    zero = tl.zeros([BLOCK], tl.float64)
+    total, squares, products, weight_squares = zero, zero, zero, zero
+    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
+        at = tl.arange(0, BLOCK).to(tl.int64) + block * tl.full([], BLOCK, tl.int64)
+        x = tl.load(values + at, at < count, 0.0).to(tl.float64)
+        w = tl.load(weights + at, at < count, 0.0).to(tl.float64)
+        total, squares = total + x, squares + x * x
+        products, weight_squares = products + x * w, weight_squares + w * w
+    row = table + 4 * tl.program_id(0)
+    tl.store(row, tl.sum(total))
+    tl.store(row + 1, tl.sum(squares))
+    tl.store(row + 2, tl.sum(products))
+    tl.store(row + 3, tl.sum(weight_squares))
+
+
 def figures(real: Tensor, true: Tensor) -> Tensor:
     return _launch(figures_kernel, (real, true.resolve_neg().contiguous()), 8, torch.float64)
 
 
 def cleaned(values: Tensor) -> tuple[Tensor, Tensor]:
     wide = torch.empty_like(values, dtype=torch.float64)
-    return wide, _launch(cleaned_kernel, (values, wide), 4, torch.float64, MASKS=sketch.MASKS)
+    return wide, _launch(cleaned_kernel, (values, wide), 4, torch.float64, MASKS=sketch.MASKS)[None]
 
 
 def bag(values: Tensor) -> Tensor:
-    return _launch(bag_kernel, (values,), 1, torch.int64, FACTORS=sketch.BAG_FACTORS)
+    return _launch(bag_kernel, (values,), 1, torch.int64, FACTORS=sketch.BAG_FACTORS).view(1, -1)
+
+
+def moments(values: Tensor, weights: Tensor) -> Tensor:
+    return _launch(moments_kernel, (values, weights), 4, torch.float64)[None]
 
 
 def _launch(
@@ -133,7 +156,8 @@ def works(device: torch.device, dtype: torch.dtype) -> bool:
         table[:, :2].norm(dim=0).tolist() == [5, 0.5]
         and table[:, [2, 3, 6, 7]].amax(0).tolist() == [4, 0.5, 4, 4.5]
         and table[:, 4:6].amin(0).tolist() == [-math.inf] * 2
-        and sums.cpu().sum(0).tolist() == [1, 7, 7, 25]
+        and sums[0].cpu().sum(0).tolist() == [1, 7, 7, 25]
+        and moments(real[:_BLOCK], wide[:_BLOCK] + 1)[0].cpu().sum(0).tolist() == [3, 9, 12, _BLOCK + 15]
         and bag(real).cpu().sum() == sketch.bag(real.cpu().double())
         and wide.cpu().equal(true.trunc().nan_to_num(0, 0, 0))
     )

@@ -3,13 +3,13 @@
 import math
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from precaudit.numerics import waves
 
-NO_PRODUCTS = np.zeros((2 * waves.COUNT, 2 * waves.COUNT))
+PRODUCTS = 2 * waves.COUNT, 2 * waves.COUNT
+"""The shape of a matrix that has been multiplied by both tables."""
 _LONGEST = 1 << 18
 """Rows of a table of weights. A longer axis, such as a flat buffer's, gets no waves."""
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, starmap
 
 import numpy as np
 import torch
@@ -74,14 +75,19 @@ class Scanner:
 
     def _on_the_host(self, found: Whole, real: Tensor, true: Tensor) -> None:
         """Nearly all results are finite, and on the host a look shows it. Those take fewer passes."""
-        real, true = flattened(real, true)
-        numba = self._twins.on_the_host(real.shape[0])
-        error, size, worst, largest = (numba and numba.whole_error(real, true)) or _of_finite(real, true)
-        if 0 < size < math.inf and error < math.inf:
-            found.rel, found.peak, found.largest = (error / size) ** 0.5, worst / largest, largest
-            found.arrived = True
+        count = real.numel()
+        numba = self._twins.on_the_host(count)
+        if numba or count > _CPU_CHUNK or real.dtype.is_complex or real.shape != true.shape:
+            real, true = flattened(real, true)
+            parts = (numba and numba.whole_error(real, true)) or starmap(_of_finite, _chunks(real, true))
+            errors, sizes, worsts, largests = zip(*parts, strict=True)
+            error, size, worst, largest = math.hypot(*errors), math.hypot(*sizes), max(worsts), max(largests)
         else:
-            _fold(found, [figures(*chunk) for chunk in _chunks(real, true, _CPU_CHUNK)])
+            error, size, worst, largest = _of_finite(real, true)
+        if 0 < size < math.inf and error < math.inf:
+            found.rel, found.peak, found.largest, found.arrived = error / size, worst / largest, largest, True
+        else:
+            _fold(found, list(starmap(figures, _chunks(*flattened(real, true)))))
 
     def _find_extremes(self, found: Whole, flat: Tensor, *, twice: bool) -> None:
         def note(low: Tensor, high: Tensor) -> None:
@@ -164,20 +170,15 @@ def _fold(found: Whole, parts: list[Tensor]) -> None:
 
 
 def _of_finite(real: Tensor, true: Tensor) -> tuple[float, float, float, float]:
-    """The sums of the squares of the errors and of the real values, and the largest size of each."""
-    size = error = largest = worst = 0.0
-    for part, true_part in _chunks(real, true, _CPU_CHUNK):
-        wide = part.double()
-        gap = wide - true_part
-        gaps, squares, *ends = _torch.as_list(
-            torch.stack((gap @ gap, wide @ wide, *gap.aminmax(), *wide.aminmax()))
-        )
-        error, size = error + gaps, size + squares
-        worst, largest = max(worst, -ends[0], ends[1]), max(largest, -ends[2], ends[3])
-    return error, size, worst, largest
+    """The L2 norms of the error and of the real values, and the largest size of each."""
+    wide = real.double()
+    gap = wide - true
+    error, size = map(float, map(vector_norm, (gap, wide)))
+    below, above, low, high = map(float, chain(*map(Tensor.aminmax, (gap, wide))))
+    return error, size, max(-below, above), max(-low, high)
 
 
-def _chunks(real: Tensor, true: Tensor, length: int) -> Iterable[tuple[Tensor, Tensor]]:
+def _chunks(real: Tensor, true: Tensor, length: int = _CPU_CHUNK) -> Iterable[tuple[Tensor, Tensor]]:
     if real.shape[0] <= length:
         return ((real, true),)
     return zip(real.split(length), true.split(length), strict=True)

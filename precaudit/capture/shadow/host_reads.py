@@ -1,5 +1,6 @@
 """Values that Python or NumPy reads, and the ops to which they may come back."""
 
+import math
 import sys
 import traceback
 from contextlib import suppress
@@ -97,6 +98,8 @@ class HostReads:
             digest = int(sketch.digest(given.double()))
         if not is_inexact(tensor):
             flips = int((given != shadow).sum())
+        elif pair and 0 < abs(pair[0]) < math.inf and math.isfinite(pair[1]):  # spares a GPU another wait
+            error = abs((pair[0] - pair[1]) / pair[0])
         elif given is not shadow and tensor.numel():
             error = float(whole.measure(tensor, shadow).rel)
         found = self._follow(site.op == AS_TEXT) if error or flips or computed else Reach()

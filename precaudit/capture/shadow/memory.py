@@ -1,10 +1,11 @@
 """Shadow memory. A storage has one fp64 shadow, and a tensor's shadow is the same view of that."""
 
 import ctypes
+import math
 import sys
 import weakref
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,13 +31,32 @@ _BAND = 256
 """Rows that a checksum adds up at once, so that each thread reads one stretch of memory."""
 
 
+class Layout(NamedTuple):
+    """How a tensor lies in its storage, but for its offset.
+
+    Every op needs those of its tensors, so its plan keeps them. Where none is given, it is looked up.
+    """
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_dense: bool
+    is_plain: bool
+    """It is neither complex nor a negated view."""
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    is_plain = not (tensor.dtype.is_complex or tensor.is_neg())
+    return Layout(tuple(tensor.shape), tensor.stride(), is_dense(tensor), is_plain)
+
+
 class _Buffer:
     """A storage's shadow, dense and of any shape. A cast shares its input's until one is written."""
 
-    __slots__ = ("data", "is_away", "users")
+    __slots__ = ("data", "is_away", "layout", "users")
 
-    def __init__(self, data: Tensor, is_away: bool = False) -> None:
-        self.data = data
+    def __init__(self, data: Tensor, is_away: bool = False, layout: Layout | None = None) -> None:
+        self.data, self.layout = data, layout
+        """Most tensors are read as they were made. If they have this layout, `data` is their shadow."""
         self.is_away = is_away
         """It belongs to a device's storage, and waits on the host for want of room."""
         self.users = 0
@@ -128,54 +148,60 @@ class ShadowMemory:
         return list(self._states.copy().values())  # a storage may die at any time
 
     def state(self, tensor: Tensor) -> StorageState:
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        state = self._states.get(key)
-        if state is None:
-            ref = weakref.ref(storage, lambda _: self._forget(key))
-            state = self._states[key] = StorageState(ref, _element(tensor), storage.nbytes(), tensor.is_cpu)
+        key = _torch.storage_id(tensor)
+        if key in self._states:
+            state = self._states[key]
+            storage = state.ref()
+            assert storage is not None
+            if storage.nbytes() != state.nbytes:
+                _refit(state, storage.nbytes())
+        else:
+            storage = tensor.untyped_storage()
+            ref = weakref.ref(storage, partial(self._forget, key))
+            state = StorageState(ref, _element(tensor.dtype), storage.nbytes(), tensor.is_cpu)
+            self._states[key] = state
             if not state.on_cpu:
                 self.devices.meet(tensor.device)
-        elif storage.nbytes() != state.nbytes:
-            _refit(state, storage.nbytes())
         if not state.guarded and not storage.resizable():
             guard(state)  # NumPy or a mapped file shares it
         return state
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int, _: object) -> None:
         state = self._states.pop(key, None)
-        if state is not None:
+        if state is not None and state.buffer is not None:
             state.hold(None)
 
 
 def is_reinterpreted(tensor: Tensor, state: StorageState) -> bool:
     """Whether the tensor reads a shadowed storage's bits as another dtype, which the shadow cannot follow."""
-    if _element(tensor) is state.dtype:
+    if _element(tensor.dtype) is state.dtype:
         return False
     if state.exact:
         state.hold(None)
-        state.dtype = _element(tensor)
+        state.dtype = _element(tensor.dtype)
     return not state.exact
 
 
-def shadow(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
+def shadow(
+    tensor: Tensor, state: StorageState, on_host: bool = False, layout: Layout | None = None
+) -> Tensor:
     """The tensor's shadow, to be read. It is brought to the tensor's device, or else `on_host`."""
-    buffer = state.buffer
-    if buffer is not None and tensor.dtype is state.dtype:
-        return _view(buffer.data if buffer.is_away is on_host else _data(tensor, state, on_host), tensor)
-    on_its_own = is_reinterpreted(tensor, state)
+    buffer, layout = state.buffer, layout or layout_of(tensor)
+    if buffer is not None and tensor.dtype is state.dtype and buffer.is_away is on_host:
+        return buffer.data if buffer.layout == layout else _view(buffer.data, tensor, layout)
+    on_its_own = tensor.dtype is not state.dtype and is_reinterpreted(tensor, state)
     if state.buffer is None:
         # A slice of a large data set is converted on its own, so that the whole is never shadowed.
         a_slice = state.nbytes > _LARGE and 8 * tensor.nbytes < state.nbytes
-        on_its_own = on_its_own or a_slice or not is_inexact(tensor)
+        on_its_own = on_its_own or state.blank or a_slice or not is_inexact(tensor)
         # Inference may never read a weight again, so it keeps the shadow only from the second time.
         is_weight = state.parameter and state.nbytes > _LARGE and not on_its_own
         if is_weight and not state.widened and not torch.is_grad_enabled():
             state.widened = True
-            return _view(_widened(state, on_host), tensor)
+            return _view(_widened(state, on_host), tensor, layout)
     if on_its_own:
         return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
-    return _view(_data(tensor, state, on_host), tensor)
+    return _view(_buffer(tensor, state, on_host, layout).data, tensor, layout)
 
 
 def peek(tensor: Tensor, state: StorageState) -> Tensor:
@@ -183,44 +209,56 @@ def peek(tensor: Tensor, state: StorageState) -> Tensor:
     return tensor if state.buffer is None else shadow(tensor, state)
 
 
-def resident(tensor: Tensor, state: StorageState) -> Tensor:
+def resident(tensor: Tensor, state: StorageState, layout: Layout | None = None) -> Tensor:
     """The same values where they are, which may be on the host."""
-    return tensor if state.buffer is None else shadow(tensor, state, state.buffer.is_away)
+    buffer = state.buffer
+    if buffer is None:
+        return tensor
+    as_made = layout is not None and buffer.layout == layout and tensor.dtype is state.dtype
+    return buffer.data if as_made else shadow(tensor, state, buffer.is_away, layout)
 
 
-def writable(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
+def writable(
+    tensor: Tensor, state: StorageState, on_host: bool = False, layout: Layout | None = None
+) -> Tensor:
     """The tensor's shadow, to be changed in place."""
     if tensor.dtype is not state.dtype and is_reinterpreted(tensor, state):
         restart(state)
-        state.dtype = _element(tensor)
-    data = _data(tensor, state, on_host)
-    assert state.buffer is not None
-    if state.buffer.users > 1:
-        data = allocation.copy(state.buffer.flat, data.dtype)
-        state.hold(_Buffer(data, state.buffer.is_away))
+        state.dtype = _element(tensor.dtype)
+    layout = layout or layout_of(tensor)
+    buffer = _buffer(tensor, state, on_host, layout)
+    if buffer.users > 1:
+        state.hold(
+            buffer := _laid_out(allocation.copy(buffer.flat, buffer.data.dtype), buffer.is_away, layout)
+        )
     state.exact = False
-    return _view(data, tensor)
+    return buffer.data if buffer.layout == layout else _view(buffer.data, tensor, layout)
 
 
-def covers(tensor: Tensor, state: StorageState) -> bool:
+def covers(tensor: Tensor, state: StorageState, layout: Layout | None = None) -> bool:
     """Whether the tensor is all of its storage."""
-    return tensor.nbytes == state.nbytes and (tensor.is_contiguous() or is_dense(tensor))
+    return tensor.nbytes == state.nbytes and (layout.is_dense if layout else is_dense(tensor))
 
 
 def store(
-    tensor: Tensor, state: StorageState, values: Tensor, on_host: bool = False, *, owned: bool = False
+    tensor: Tensor,
+    state: StorageState,
+    values: Tensor,
+    on_host: bool = False,
+    *,
+    owned: bool = False,
+    layout: Layout | None = None,
 ) -> None:
     """Make `values` the tensor's shadow. If nothing else refers to them they are `owned`, and may be kept."""
-    if not covers(tensor, state) or tensor.dtype.is_complex or tensor.is_neg():
-        writable(tensor, state, on_host).copy_(values)
+    layout = layout or layout_of(tensor)
+    if not (layout.is_plain and covers(tensor, state, layout)):
+        writable(tensor, state, on_host, layout).copy_(values)
         return
     device = _HOST if on_host else tensor.device
-    if owned and values.stride() == tensor.stride() and values.device == device and not values.is_neg():
-        data = values
-    else:
-        data = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), device)
-        _view(data, tensor).copy_(values)
-    state.hold(_Buffer(data, on_host and not state.on_cpu))
+    if not (owned and values.stride() == layout.strides and values.device == device and not values.is_neg()):
+        flat = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), device)
+        values = flat.as_strided(layout.shape, layout.strides).copy_(values)
+    state.hold(_Buffer(values, on_host and not state.on_cpu, layout))
     state.dtype, state.exact = tensor.dtype, False
 
 
@@ -241,7 +279,7 @@ def share(
     ):
         return False
     if source_state.buffer is None:
-        _data(source, source_state, on_host)
+        _buffer(source, source_state, on_host, layout_of(source))
     state.hold(source_state.buffer)
     state.dtype, state.exact = tensor.dtype, False
     return True
@@ -268,7 +306,9 @@ def mirror(copy: Tensor, state: StorageState, source: Tensor, source_state: Stor
     )
     entire = covers(source, source_state) and source.dtype is source_state.dtype
     if entire and (source_state.buffer is not None or (source_state.parameter and torch.is_grad_enabled())):
-        _data(source, source_state)  # a weight is widened once, and not at every call
+        _buffer(
+            source, source_state, False, layout_of(source)
+        )  # a weight is widened once, and not at every call
         state.hold(source_state.buffer)
         state.exact, state.whole = source_state.exact, source_state.whole
     elif not source_state.exact:
@@ -364,8 +404,8 @@ def _probe(state: StorageState) -> bytes | None:
     return _MEMORY[start : start + _SPOT] + _MEMORY[middle : middle + _SPOT] + _MEMORY[end - _SPOT : end]
 
 
-def _element(tensor: Tensor) -> torch.dtype:
-    dtype = tensor.dtype
+@cache
+def _element(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
 
 
@@ -374,35 +414,33 @@ def _widened(state: StorageState, on_host: bool) -> Tensor:
     return allocation.copy(real.cpu() if on_host else real, wide_dtype(state.dtype))
 
 
-def _data(tensor: Tensor, state: StorageState, on_host: bool = False) -> Tensor:
+def _buffer(tensor: Tensor, state: StorageState, on_host: bool, layout: Layout) -> _Buffer:
     """The whole storage's shadow, on the tensor's device or else `on_host`."""
-    away = on_host and not state.on_cpu
-    if state.buffer is None:
-        state.hold(_Buffer(_shaped_like(tensor, _widened(state, away)), away))
+    buffer, away = state.buffer, on_host and not state.on_cpu
+    if buffer is None:
+        state.hold(buffer := _laid_out(_widened(state, away), away, layout))
         if state.guarded and state.guard is None:
             state.guard = _checksum(state)
-    assert state.buffer is not None
-    if state.buffer.is_away is not away:
-        state.buffer.move(_HOST if away else tensor.device, away=away)
-    return state.buffer.data
+    if buffer.is_away is not away:
+        buffer.move(_HOST if away else tensor.device, away=away)
+    return buffer
 
 
-def _shaped_like(tensor: Tensor, flat: Tensor) -> Tensor:
+def _laid_out(flat: Tensor, is_away: bool, layout: Layout) -> _Buffer:
     """A new shadow in the layout in which it is likely to be read again, which then needs no view."""
-    is_all = not tensor.dtype.is_complex and tensor.numel() == flat.shape[0] and is_dense(tensor)
-    return flat.as_strided(tensor.shape, tensor.stride()) if is_all else flat
+    if layout.is_plain and layout.is_dense and math.prod(layout.shape) == flat.shape[0]:
+        return _Buffer(flat.as_strided(layout.shape, layout.strides), is_away, layout)
+    return _Buffer(flat, is_away)
 
 
-def _view(data: Tensor, tensor: Tensor) -> Tensor:
-    shape, strides = tensor.shape, tensor.stride()
+def _view(data: Tensor, tensor: Tensor, layout: Layout) -> Tensor:
     if tensor.dtype.is_complex:
-        pairs = torch.view_as_complex(data.as_strided((data.numel() // 2, 2), (2, 1)))
-        view = pairs.as_strided(shape, strides, pairs.storage_offset() + tensor.storage_offset())
-        view = view.conj() if tensor.is_conj() else view
-    elif data.shape == shape and data.stride() == strides:
-        view = data  # most tensors are read as they were made, and then the view is the whole storage
-    else:
-        view = data.as_strided(shape, strides, data.storage_offset() + tensor.storage_offset())
+        data = torch.view_as_complex(data.as_strided((data.numel() // 2, 2), (2, 1)))
+    offset = tensor.storage_offset()
+    view = data.as_strided(layout.shape, layout.strides, data.storage_offset() + offset if offset else None)
+    if layout.is_plain:
+        return view
+    view = view.conj() if tensor.is_conj() else view
     return _torch.negated_view(view) if tensor.is_neg() else view
 
 

@@ -1,15 +1,17 @@
 """Where each storage's values came from: a traced op, the time before the trace, or a foreign write."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from precaudit.capture.record.builder import TraceBuilder
+from precaudit.capture.scan.batches import Pending
 from precaudit.capture.scan.summaries import Summaries
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.late_checks import OVERWRITTEN, LateChecks
-from precaudit.capture.shadow.memory import ShadowMemory, StorageState
+from precaudit.capture.shadow.memory import Layout, ShadowMemory, StorageState
 from precaudit.capture.shadow.packed import PackedTensors
 from precaudit.capture.shadow.room import Room
 from precaudit.errors import Unsupported
@@ -17,7 +19,7 @@ from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, Node, Role, Taint
 from precaudit.records.ops import Phase, Site
 from precaudit.records.plain import altered
-from precaudit.records.values import Kind, Observation
+from precaudit.records.values import Kind, Value
 from precaudit.rules import sparse
 
 _LARGEST_SOURCE = 1 << 27
@@ -96,19 +98,20 @@ class Provenance:
         output: str = "out",
         taint: int = 0,
         returned: int | None = None,
+        layout: Layout | None = None,
     ) -> int:
         """Add the node of a result. Where only part of a storage was written, the rest is an input too.
 
         `taint` is that of the inputs, and `returned` the host read that may have come back to the op.
         """
-        if state.node is not None and not memory.covers(tensor, state):
+        if state.node is not None and not memory.covers(tensor, state, layout):
             inputs = inputs if state.node in inputs else (*inputs, state.node)
             taint |= state.taint | (0 if state.lost is None else Taint.UNAUDITED.value)
         if role is Role.ADOPTED:
             taint |= Taint.UNAUDITED.value
         if returned is not None and not self.steers(site):
             taint |= Taint.HOST.value
-        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+        dtype, shape = dtype_name(tensor.dtype), layout.shape if layout else tuple(tensor.shape)
         node = Node(site, role, inputs, arguments, output, dtype, shape, taint=taint, returned=returned)
         state.node = key = self.builder.add_node(node)
         state.taint, state.whole, state.lost = taint, None, None
@@ -167,7 +170,7 @@ class Provenance:
             self.restore(tensor, tensor, site)
             key = state.node
             value = self.summaries.summarise(tensor, self.resident(tensor, state), identity=True)
-            self.builder.add_observation(lambda: Observation(Kind.DRAW, "", site, value(), key))
+            self.builder.add_observation(Kind.DRAW, "", site, value, node=key)
 
     def _summarises(self, tensor: Tensor) -> bool:
         if self.own_only or self.builder.full or not tensor.numel():
@@ -194,8 +197,8 @@ class Provenance:
             stored = None
             if not whole.is_contiguous() and memory.covers(whole, state):
                 stored = self.summaries.fingerprint(memory.whole_storage(state, tensor.dtype))
-            self.builder.add_observation(
-                lambda: Observation(
-                    Kind.SOURCE, "", site, altered(value(), stored=stored().digest if stored else None), key
-                )
-            )
+            self.builder.add_observation(Kind.SOURCE, "", site, partial(_source, value, stored), node=key)
+
+
+def _source(value: Pending, stored: Pending | None) -> Value:
+    return value() if stored is None else altered(value(), stored=stored().digest)

@@ -1,19 +1,19 @@
 """Repeating one op on the shadows of its inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture.devices import allocation
 from precaudit.capture.measure import reference
 from precaudit.capture.shadow import memory, ties
 from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.room import Room
 from precaudit.rules import decisions, domains
-from precaudit.rules.call import Call, is_inexact, tensors_in, wide_dtype
+from precaudit.rules.call import Call, is_inexact, tensors_in
 from precaudit.rules.registry import Results, Rule, Unsupported
 
 
@@ -24,24 +24,34 @@ class Operands:
         op = call.op
         self.on_cpu = all(tensor.is_cpu for tensor in call.tensors())
         self.nbytes = sum(tensor.nbytes for tensor in call.tensors())
-        self.places = call.places()
+        self.places, self.layouts = call.places(), list(map(memory.layout_of, call.tensors()))
         self.changed: list[int] = []
         self.restartable: list[int] = []
         """Running statistics on a device. The op gets copies, so that it can be tried again."""
         self.outs: list[int] = []
         self.deciding: list[int] = []
         self.read: list[int] = []
-        self.names = [name for name in op.tensors for _ in tensors_in(call.args.get(name))]
-        """For each of the call's tensors, its argument."""
+        self.names = call.names()
         written = rule.written(call)
         for position, name in enumerate(self.names):
             if name in op.outs:
-                self.outs.append(position)
+                kind = self.outs
             elif name in written:
-                (self.changed if name in op.written or self.on_cpu else self.restartable).append(position)
+                kind = self.changed if name in op.written or self.on_cpu else self.restartable
             else:
-                (self.deciding if name in rule.sets_shape else self.read).append(position)
+                kind = self.deciding if name in rule.sets_shape else self.read
+            kind += [position]
         self.may_be_stepwise = ties.may_be_stepwise(op)
+
+
+class Returns:
+    """The same for its results."""
+
+    def __init__(self, results: Results) -> None:
+        self.on_cpu = all(real.is_cpu for real in results.values())
+        self.nbytes = sum(real.nbytes for real in results.values())
+        self.layouts = {name: memory.layout_of(real) for name, real in results.items()}
+        self.is_large = list(results) == ["out"] and allocation.is_worth_ours(results["out"])
 
 
 class Replay:
@@ -57,21 +67,23 @@ class Replay:
         "room",
         "rule",
         "states",
+        "tensors",
         "wide",
     )
 
     def __init__(
         self,
         call: Call,
+        tensors: list[Tensor],
         rule: Rule,
         operands: Operands,
-        states: list[StorageState],
+        states: Sequence[StorageState],
         room: Room,
         returned: Callable[[Call], Call] | None,
     ) -> None:
-        """`states` are those of the call's tensors. `returned` gives numbers from Python their shadows."""
+        """`states` are those of the call's `tensors`. `returned` gives numbers from Python their shadows."""
         self.call, self.rule, self.operands, self.states = call, rule, operands, states
-        self.room, self.returned = room, returned
+        self.tensors, self.room, self.returned = tensors, room, returned
         self.forced = self.on_host = False
         """The shadow had to follow a real decision; the op is replayed on the host, for want of room."""
         self.flags: list[Tensor] = []
@@ -79,26 +91,29 @@ class Replay:
 
     def protect(self) -> None:
         """Give a shadow to what the real op is about to overwrite, unless it has one."""
-        operands, tensors, states = self.operands, self.call.tensors(), self.states
+        operands, tensors, states = self.operands, self.tensors, self.states
         needed = operands.changed + operands.restartable
         if operands.outs:
             inputs = [states[i] for i in operands.read + operands.deciding]
             needed += [i for i in operands.outs if states[i] in inputs]
         for i in needed:
             if states[i].buffer is None or tensors[i].dtype is not states[i].dtype:
-                self._fit(partial(memory.writable, tensors[i], states[i]))
+                self.room.fit(
+                    partial(memory.writable, tensors[i], states[i], layout=operands.layouts[i]),
+                    operands.nbytes,
+                )
             states[i].exact = False  # or it might be dropped for room, and made again from the new values
 
     def widened(self, on_host: bool = False) -> Call:
         """The call on the shadows."""
-        operands, states, tensors = self.operands, self.states, self.call.tensors()
+        operands, states, tensors = self.operands, self.states, self.tensors
         self.on_host, self.flags, wide = on_host, [], tensors[:]
         for i in operands.changed:  # first, so that inputs which alias them see the same memory
-            wide[i] = memory.writable(tensors[i], states[i], on_host)
+            wide[i] = memory.writable(tensors[i], states[i], on_host, operands.layouts[i])
         for i in operands.restartable:
             wide[i] = memory.shadow(tensors[i], states[i], on_host).clone()
         for i in operands.read:
-            wide[i] = _shadow(tensors[i], states[i], on_host)
+            wide[i] = memory.shadow(tensors[i], states[i], on_host, operands.layouts[i])
         for i in operands.deciding:
             wide[i] = self._deciding(tensors[i], states[i])
         call = self.call.with_tensors(operands.places, wide)
@@ -111,7 +126,7 @@ class Replay:
 
     def _confined(self, wide: Call) -> Call:
         call, reals = self.call, {}
-        states = dict(zip(map(id, call.tensors()), self.states, strict=True))
+        states = dict(zip(map(id, self.tensors), self.states, strict=True))
         for name in domains.addressing(call, self.rule.written(call)):
             reals[name] = call[name]
             for real, shadow in zip(tensors_in(call[name]), tensors_in(wide[name]), strict=True):
@@ -127,7 +142,7 @@ class Replay:
 
     def _deciding(self, tensor: Tensor, state: StorageState) -> Tensor:
         """An argument that may set a shape. The shadow has to follow the real one if it does."""
-        shadow, call = _shadow(tensor, state, self.on_host), self.call
+        shadow, call = memory.shadow(tensor, state, self.on_host), self.call
         if is_inexact(tensor) or state.exact:
             return shadow
         fills = call.get("values") is not None and call["values"].numel() == 1
@@ -137,55 +152,57 @@ class Replay:
         self.forced = self.forced or not tensor.to(shadow.device).equal(shadow)
         return tensor
 
-    def run(self, results: Results, states: dict[str, StorageState], exact: bool) -> dict[str, Tensor]:
+    def run(
+        self, results: Results, returns: Returns, states: dict[str, StorageState], exact: bool
+    ) -> dict[str, Tensor]:
         """Give the results their shadows, and return those computed. `exact` inputs hold no fp64 noise."""
         operands, rule = self.operands, self.rule
         settle = operands.may_be_stepwise and not exact and ties.is_stepwise(self.call, results)
-        if operands.changed or (operands.on_cpu and all(state.on_cpu for state in states.values())):
-            self._fit(self.widened)
-            shadows = self._computed(results, settle)  # once it has changed a shadow, it cannot start again
+        like = results["out"] if returns.is_large else None
+        if operands.on_cpu and (returns.on_cpu or operands.changed):
+            shadows = self._computed(self.widened(), results, like, settle)
+        elif operands.changed:  # once it has changed a shadow, it cannot start again
+            shadows = self._computed(self.room.fit(self.widened, operands.nbytes), results, like, settle)
         else:
-            nbytes = operands.nbytes + sum(real.nbytes for real in results.values())
-            shadows = self.room.fit(partial(self._attempt, results, settle), nbytes)
+            shadows = self.room.fit(
+                lambda on_host: self._computed(self.widened(on_host), results, like, settle),
+                operands.nbytes + returns.nbytes,
+            )
         given = self.wide.tensors()
-        in_place = [id(given[i]) for i in operands.changed]
+        in_place = [id(given[i]) for i in operands.changed] if operands.changed else ()
         memories = set(map(_torch.storage_id, given))
-        for name, real in results.items():
+        for name in results:
+            real, state = results[name], states[name]
             shadow = shadows.get(name)
             if shadow is not None and shadow.shape != real.shape:
                 self._accept_another_shape(name, real)
                 shadow = None
             if shadow is None or name in rule.follows:
-                memory.follow(real, states[name])
+                memory.follow(real, state)
                 shadows.pop(name, None)
             elif not in_place or id(shadow) not in in_place:
                 reference.check_wide(real, shadow)
                 place = _torch.storage_id(shadow)
-                self._store(real, states[name], shadow, owned=place not in memories)
-                memories.add(place)
+                owned, layout = place not in memories, returns.layouts[name]
+                store = partial(memory.store, real, state, shadow, owned=owned, layout=layout)
+                if state.on_cpu or self.on_host:
+                    store(self.on_host)
+                else:
+                    self.room.fit(store, real.nbytes)
+                memories |= {place}
         return shadows
 
-    def _fit(self, work: Callable[[bool], Any]) -> None:
-        if self.operands.on_cpu:
-            work(False)
-        else:
-            self.room.fit(work, self.operands.nbytes)
-
-    def _attempt(self, results: Results, settle: bool, on_host: bool) -> dict[str, Tensor]:
-        self.widened(on_host)
-        return self._computed(results, settle)
-
-    def _computed(self, results: Results, settle: bool) -> dict[str, Tensor]:
-        if self.call.op.namespace != "aten":
+    def _computed(self, wide: Call, results: Results, like: Tensor | None, settle: bool) -> dict[str, Tensor]:
+        if wide.op.namespace != "aten":
             with domains.collecting(self.flags):
-                return reference.run_wide(self.wide, self.rule, results, shadow=True)
+                return reference.run_wide(wide, self.rule, results, like)
         if not settle:
-            return reference.run_wide(self.wide, self.rule, results, shadow=True)
-        noisy, self.wide = self.wide, ties.settled(self.wide)
-        shadows = reference.run_wide(self.wide, self.rule, results, shadow=True)
-        if decisions.is_ranking(noisy.op) and len(shadows) == 2:
+            return reference.run_wide(wide, self.rule, results, like)
+        self.wide = ties.settled(wide)
+        shadows = reference.run_wide(self.wide, self.rule, results, like)
+        if decisions.is_ranking(wide.op) and len(shadows) == 2:
             values, indices = shadows
-            shadows[values] = decisions.picked(noisy, shadows[indices])
+            shadows[values] = decisions.picked(wide, shadows[indices])
         return shadows
 
     def _accept_another_shape(self, name: str, real: Tensor) -> None:
@@ -193,15 +210,3 @@ class Replay:
             self.forced = True
         elif reference.is_recorded(name, real, self.rule):
             raise Unsupported("in fp64 its result has another shape")
-
-    def _store(self, real: Tensor, state: StorageState, shadow: Tensor, *, owned: bool) -> None:
-        if state.on_cpu or self.on_host:
-            memory.store(real, state, shadow, self.on_host, owned=owned)
-        else:
-            self.room.fit(partial(memory.store, real, state, shadow, owned=owned), real.nbytes)
-
-
-def _shadow(tensor: Tensor, state: StorageState, on_host: bool) -> Tensor:
-    if state.blank:
-        return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
-    return memory.shadow(tensor, state, on_host)

@@ -42,8 +42,10 @@ class Room:
 
     def fit(self, work: Callable[[bool], Found], nbytes: int) -> Found:
         """`work(on_host)` for tensors of this size: on their device if room can be made there."""
-        with suppress(torch.OutOfMemoryError):
+        try:
             return work(False)
+        except torch.OutOfMemoryError:
+            pass  # and not in here: the error's traceback holds what the work has allocated
         if self.spill():
             with suppress(torch.OutOfMemoryError):
                 return work(False)

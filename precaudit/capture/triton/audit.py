@@ -165,7 +165,8 @@ class LaunchAudit:
             self._adopt(self.failure)
         if self.tracer.devices.used:
             self.provenance.late_checks.look()
-        self.builder.flush_if_due()
+        if self.builder.is_flush_due():
+            self.builder.flush()
 
     def _results(self) -> list[Result]:
         results = []

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import precaudit
 from precaudit.capture.dispatch import plan
-from precaudit.capture.measure import ledger, measurement, tally
+from precaudit.capture.measure import ledger, measurement, setups, tally
 
 
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])
@@ -64,7 +64,9 @@ def awkward_ops(dtype):
             x.lerp_(y, 1e-3).add_(size * 1e-9)
             torch._foreach_mul_([x, y], [0.5, 3.0])
             torch._foreach_add([x, y], [y, x], alpha=2)
-            torch._foreach_mul([x, y], torch.tensor(0.3, dtype=dtype))
+            for number in (0.3, 0.3, 7.0, 0.0, -0.0):
+                torch._foreach_mul([x, y], torch.tensor(number, dtype=dtype))
+                x / torch.tensor(number, dtype=torch.float64 if shape else dtype)
 
             for zero in (0.0, -0.0):
                 x / zero
@@ -87,7 +89,7 @@ def test_ops_measured_together_get_the_records_that_they_would_alone(dtype, own_
         with precaudit.trace(quiet=True, own_only=own_only) as run:
             awkward_ops(dtype)
         runs.append(run)
-        monkeypatch.setattr(measurement, "_can_be_joined", lambda *_: False)
+        monkeypatch.setattr(setups, "_can_be_joined", lambda *_: False)
         monkeypatch.setattr(plan, "_plans", {})
     assert max(joined) > 10 and not runs[0].unaudited
     assert_alike(zip(runs[0].ops, runs[1].ops, strict=True))
