@@ -12,8 +12,8 @@ from precaudit.numerics.compiling import compiled, summing
 from precaudit.numerics.sketch import BAG_FACTORS, WIDTH
 
 _FIRST = BAG_FACTORS[0]
-_TILE = 1024
-"""Columns to take of one row after another, so that their weights stay in the cache."""
+_TILE = 512
+"""Columns to take of one row after another, so that their weights stay in the first cache."""
 
 
 @compiled
@@ -106,8 +106,8 @@ def projections(matrix: Any, weights: Any) -> tuple[Any, float]:
 
 @summing
 def wave_products(matrix: Any, rows: Any, columns: Any) -> Any:
-    """`rows.T @ matrix @ columns.T` for eight weights each, flattened; then the sums of sizes and squares."""
-    by_row, found = np.zeros((len(matrix), 8)), np.zeros(8 * 8 + 2)
+    """`rows @ matrix @ columns.T` for eight weights each, flattened; then the sums of sizes and squares."""
+    by_row, found = np.zeros((8, len(matrix))), np.zeros(8 * 8 + 2)
     for start in range(0, matrix.shape[1], _TILE):
         tile = slice(start, start + _TILE)
         w0, w1, w2, w3 = columns[0, tile], columns[1, tile], columns[2, tile], columns[3, tile]
@@ -122,13 +122,15 @@ def wave_products(matrix: Any, rows: Any, columns: Any) -> Any:
                 s4, s5, s6, s7 = s4 + x * w4[j], s5 + x * w5[j], s6 + x * w6[j], s7 + x * w7[j]
                 sizes, squares = sizes + abs(x), squares + x * x
             for k, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-                by_row[i, k] += total
+                by_row[k, i] += total
             found[-2] += sizes
             found[-1] += squares
-    for i in range(len(matrix)):
-        for k in range(8):
-            for m in range(8):
-                found[8 * k + m] += rows[i, k] * by_row[i, m]
+    for k in range(8):
+        for m in range(8):
+            total = 0.0
+            for i in range(len(matrix)):
+                total += rows[k, i] * by_row[m, i]
+            found[8 * k + m] = total
     return found
 
 

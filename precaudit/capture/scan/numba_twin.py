@@ -23,8 +23,8 @@ from precaudit.records.values import WHOLE
 
 _CHUNK = 1 << 20
 """Elements that one thread takes at a time. It is fixed, so that no result depends on their number."""
-_THREADED_FROM = 4
-"""Chunks that are worth starting threads for."""
+_THREADED_FROM = 8
+"""Chunks that are worth starting threads for. Torch's own still spin after an op, and slow a short pass."""
 _AS_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -94,10 +94,10 @@ def project_rows(matrix: Tensor, columns: int) -> tuple[np.ndarray, np.ndarray] 
 def wave_products(x: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     if not x.numel() or (flat := _floats(x)) is None or (cut := waves.cut(x.shape)) is None:
         return None
-    rows, columns = waves.table(x.shape[:cut], x.dim() - cut, x.device).numpy(), _by_wave(x.shape[cut:])
-    matrix = flat.reshape(len(rows), -1)
+    rows, columns = _by_wave(x.shape[:cut], x.dim() - cut), _by_wave(x.shape[cut:], 0)
+    matrix = flat.reshape(rows.shape[1], -1)
     parts = _chunks(
-        lambda i, j: kernels.wave_products(_aligned(matrix[i:j]), rows[i:j], columns), *matrix.shape
+        lambda i, j: kernels.wave_products(_aligned(matrix[i:j]), rows[:, i:j].copy(), columns), *matrix.shape
     )
     found: np.ndarray = np.add.reduce(parts)
     products = found[:-2].reshape(1, *waves.PRODUCTS)
@@ -122,8 +122,8 @@ def whole_error(real: Tensor, true: Tensor) -> list[tuple[float, float, float, f
 
 
 @lru_cache(maxsize=128)
-def _by_wave(sizes: tuple[int, ...]) -> np.ndarray:
-    return waves.table(sizes, 0, torch.device("cpu")).T.contiguous().numpy()
+def _by_wave(sizes: tuple[int, ...], later: int) -> np.ndarray:
+    return waves.table(sizes, later, torch.device("cpu")).T.contiguous().numpy()
 
 
 def _floats(tensor: Tensor) -> np.ndarray | None:
