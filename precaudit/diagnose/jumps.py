@@ -5,17 +5,11 @@ from typing import NamedTuple
 
 from precaudit.diagnose.accuracy import is_noise
 from precaudit.diagnose.findings.flow import Flow
-from precaudit.records.ops import OpRecord
+from precaudit.records.ops import KINKED, OpRecord
 from precaudit.records.trace import TraceRecord
 
-_FACTOR = 30
+CLEAR_JUMP = 30
 """Sampled errors are good to a factor of about ten, so a smaller jump may be the samples' alone."""
-KINKED = (
-    "threshold_backward",
-    "hardtanh_backward",
-    "leaky_relu_backward",
-    "max_pool2d_with_indices_backward",
-)
 
 
 class Jump(NamedTuple):
@@ -30,9 +24,9 @@ def largest_jump(trace: TraceRecord) -> Jump | None:
     """The op whose total error most exceeds both its own and that of its inputs, if a result feels that."""
     flow, jumps = Flow(trace), []
     for op in trace.ops:
-        if op.total and _FACTOR * op.own.rel < op.total.rel < math.inf and not is_noise(op):
+        if op.total and CLEAR_JUMP * op.own.rel < op.total.rel < math.inf and not is_noise(op):
             before = max(op.own.rel, flow.arriving(op.node))
-            if 0 < _FACTOR * before < op.total.rel:
+            if 0 < CLEAR_JUMP * before < op.total.rel:
                 nearby = (flow.nodes[key].site.op for key in (op.node, *flow.ancestors(op.node, 2)))
                 kinked = any(name.endswith(KINKED) for name in nearby)
                 # A kink changes a few elements, which the samples of the next ops may miss.

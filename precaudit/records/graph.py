@@ -115,9 +115,11 @@ class Node(Record):
     largest: float | None = None
     """Of a sampled result: the size of its largest finite element."""
     remeasured: bool = False
-    """Its error jumped beyond what its inputs and its sample show, so every element was measured."""
+    """Its error jumped beyond what its inputs and its sample show, and every element was checked."""
     unexplained: bool = False
     """The same jump on a GPU, where measuring it would have stalled the run."""
+    jump: float = 0.0
+    """With either of those: how many times larger the error is than its inputs' and its sample's."""
     brought: float = 0.0
     """The relative error that a cast before the trace, or a quantisation, brings in here."""
     fused: Fused | None = None

@@ -25,6 +25,13 @@ DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from t
 NO_FP64 = "its device has no fp64, so nothing on that device is checked; trace the same code on the CPU"
 GRADIENTS_UNSEEN = "DeepSpeed kept the gradients where they could not be read, so they cannot be compared"
 IN_A_GRAPH = "the kernels of a CUDA graph run out of sight, so nothing in it is checked; trace without graphs"
+KINKED = (
+    "threshold_backward",
+    "hardtanh_backward",
+    "leaky_relu_backward",
+    "max_pool2d_with_indices_backward",
+)
+"""The gradients of functions with a corner."""
 
 
 def is_a_launch(op: str) -> bool:

@@ -71,10 +71,14 @@ def test_an_fp8_product_follows_its_results_scale(request):
 class WrongInOneElement(TorchDispatchMode):
     """Beneath the tracer, it stands for a fault in one of torch's own kernels."""
 
+    def __init__(self, op=torch.ops.aten.sin.default, by=2.0):
+        super().__init__()
+        self.op, self.by = op, by
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.sin.default and out.dtype is torch.float32:
-            out.view(-1)[777_777] = 2
+        if func is self.op and out.dtype is torch.float32 and out.numel() > 777_777:
+            out.view(-1)[777_777] += self.by
         return out
 
 
@@ -107,3 +111,52 @@ def test_what_the_next_op_makes_of_a_wrong_element_does_not_excuse_it():
         runs.append(run)
     found = precaudit.compare(*runs)
     assert found.verdict == "undetermined" and found.origin.op == "aten.sin"
+
+
+def relu_step(mode):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 1024, 1024).cuda()
+    weight.view(-1)[777_777] = x.view(-1)[777_777]  # so that the ReLU lets this element through
+    weight = weight.clone().requires_grad_()
+    with mode, precaudit.trace(quiet=True) as run:
+        (x * weight).relu().mul(x.sin()).sum().backward()
+        precaudit.watch("gradient", weight.grad.sum(0))
+    return run
+
+
+@pytest.mark.parametrize("op", ["sin", "threshold_backward"])
+def test_a_wrong_element_that_hardly_moves_the_results_is_no_rounding(op):
+    fault = WrongInOneElement(getattr(torch.ops.aten, op).default, 1e-3)
+    found = precaudit.compare(relu_step(nullcontext()), relu_step(fault))
+    assert (found.verdict, found.origin.op) == ("undetermined", f"aten.{op}")
+    assert "jumps in a few elements" in found.summary and "exhaustive=True" in str(found)
+
+
+def test_an_input_on_the_other_side_of_a_kink_is_no_fault():
+    def step(rounded):
+        """The shadow of one element is just above zero. Only one spelling rounds that to zero."""
+        torch.manual_seed(0)
+        x = torch.rand(1024, 1024).add(1).cuda()
+        x[700, 701] = 1e-9
+        x.requires_grad_()
+        with precaudit.trace(quiet=True) as run:
+            (x + 1 - 1 if rounded else x + (1 - 1)).relu().mul(3).sum().backward()
+            precaudit.watch("gradient", x.grad)
+        return run
+
+    runs = step(False), step(True)
+    jumped = [node for node in runs[1]._record.nodes.values() if node.jump]
+    assert [(node.site.op, node.remeasured) for node in jumped] == [("aten.threshold_backward", True)]
+    assert precaudit.compare(*runs).verdict in ROUNDING
+
+
+def test_picking_the_worst_elements_is_no_fault():
+    torch.manual_seed(0)
+    x, rows = torch.randn(4096, 256).cuda(), torch.arange(64).cuda()
+    x[:64] *= 1e-4
+    offset = torch.zeros_like(x)
+    offset[7, 7] = 1
+    with precaudit.trace(quiet=True) as run:
+        (x + offset - offset)[rows]
+    (jumped,) = [node for node in run._record.nodes.values() if node.jump and node.site.op == "aten.index"]
+    assert jumped.remeasured and not jumped.unexplained

@@ -11,7 +11,7 @@ import torch
 
 from precaudit.capture.devices.staging import Staging
 from precaudit.capture.measure.measurement import Measurement, samples_of, with_equal_numbers
-from precaudit.capture.measure.samples import Sample, has_jumped
+from precaudit.capture.measure.samples import Sample
 from precaudit.capture.measure.tally import tally
 from precaudit.capture.scan.twins import Twins
 from precaudit.capture.scan.whole import JUMP, Scanner
@@ -91,14 +91,19 @@ class Ledger:
             return []
 
     def _notes(self, samples: list[Sample]) -> Notes:
-        scanned = [sample for sample in samples if sample.given is not None]
-        notes: Notes = [(sample.node, "largest", sample.whole.largest) for sample in scanned if sample.whole]
-        for sample in scanned:
-            if sample.remeasured:
-                notes.append((sample.node, "remeasured", True))
+        notes: Notes = [(s.node, "largest", s.growth.error.largest) for s in samples if s.growth]
+        for sample in samples:
+            growth = sample.growth
+            if growth is None or growth.cleared or not (jump := sample.jump()):
+                continue
+            is_explained = growth.remeasured or growth.is_inherited()
+            notes += (
+                (sample.node, "jump", jump),
+                (sample.node, "remeasured" if is_explained else "unexplained", True),
+            )
+            if growth.remeasured:
                 self._looked_at.add(sample.site.place)
-            elif not sample.cleared and has_jumped(sample):
-                notes.append((sample.node, "unexplained", True))
+            elif not is_explained:
                 self.unexplained.add(sample.site.place)
         self.unexplained -= self._looked_at
         return notes

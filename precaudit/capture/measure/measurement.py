@@ -14,6 +14,7 @@ from torch import Tensor
 
 from precaudit.capture.devices.staging import Staging
 from precaudit.capture.measure import reference, samples, sensitivity
+from precaudit.capture.measure.jumps import Growth
 from precaudit.capture.measure.reference import Cut, Found, Take
 from precaudit.capture.measure.samples import MOST_KEPT, Sample
 from precaudit.capture.measure.setups import Setup, Targets
@@ -33,8 +34,7 @@ class Entry:
     node: int
     shadow: Tensor | None
     whole: Whole | None
-    given: Sequence[Whole] | None
-    cleared: bool = False
+    growth: Growth | None = None
 
 
 class Measurement:
@@ -139,7 +139,7 @@ def samples_of(measurements: Sequence[Measurement]) -> list[Sample]:
         shared = target.description.fields(step) | more
         shared |= {"layout": tuple(rows), "scale": found[name].scale, "verified": not first.setup.exact}
         pairs = zip(entries, matrices, strict=True)
-        made += [Sample(e.site, e.node, matrix, e.whole, e.given, e.cleared, **shared) for e, matrix in pairs]
+        made += [Sample(e.site, e.node, matrix, e.whole, e.growth, **shared) for e, matrix in pairs]
     return made
 
 

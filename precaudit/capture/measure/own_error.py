@@ -12,6 +12,7 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.measure import reference, samples, sensitivity
+from precaudit.capture.measure.jumps import Growth
 from precaudit.capture.measure.ledger import Ledger
 from precaudit.capture.measure.measurement import Entry, Measurement, samples_of
 from precaudit.capture.measure.reference import Cut, Found
@@ -75,16 +76,19 @@ class OwnError:
         part = (
             None if shadow is None else measurement.take(target.select(shadow) if target.select else shadow)
         )
+        entry = measurement.entries[name] = Entry(self.site, key, part, scanned)
         if scanned is None or shadow is None or shadow is real:
-            measurement.entries[name] = Entry(self.site, key, part, scanned, None)
             return None
-        entry = measurement.entries[name] = Entry(self.site, key, part, scanned, given)
+        growth = entry.growth = Growth(scanned, given, target.description.floor, self.setup.exact)
         if self.looks:
             self._shadows[name] = shadow
             if self.ledger.staging.used and not (self.setup.on_cpu and all(map(_ARRIVED, given))):
                 self.ledger.staging.wait()
-            entry.cleared = not whole.exceeds(scanned, given, target.description.floor)
-            self._grown = self._grown or not entry.cleared
+            growth.cleared = not whole.exceeds(scanned, given, growth.floor)
+            self._grown = self._grown or not growth.cleared
+        elif self.setup.is_kinked:
+            with suppress(torch.OutOfMemoryError):
+                growth.own = self.ledger.scanner.scan(real, self._exact[name])
         return scanned
 
     def finish(self) -> None:
@@ -100,11 +104,11 @@ class OwnError:
         for i, sample in enumerate(self.samples[:]):
             if sample.is_unusual:
                 self.samples[i] = sample = self._with_inside(sample)
-            if self._grown and samples.has_jumped(sample):
+            if self._grown and sample.growth and sample.jump():
                 # Without room, torch's own op stays unexplained, and another library's is unchecked.
                 with nullcontext() if self.setup.is_foreign else suppress(torch.OutOfMemoryError):
                     self._look_closer(sample)
-                    sample.remeasured = True
+                    sample.growth.remeasured = True
             self.ledger.add_sample(sample)
 
     def _look_closer(self, sampled: Sample) -> None:
@@ -138,6 +142,8 @@ class OwnError:
             return sample
         seen, fmt = inside
         narrowest = fmt if fmt.precision < sample.working_format.precision else sample.working_format
+        if sample.growth:
+            sample.growth.floor = narrowest.unit_roundoff
         return replace(sample, inside=seen_inside(seen, fmt, sample.working_format), working_format=narrowest)
 
     @cached_property

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precaudit.capture.measure.jumps import Growth
 from precaudit.capture.measure.reference import READINGS, Found, working_format
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
@@ -36,10 +37,8 @@ class Sample:
     rows: Tensor
     whole: Whole | None
     """The scan of all its elements, if these are only some."""
-    given: Sequence[Whole] | None
-    """If that scan was against a shadow: the errors of the op's inputs."""
-    cleared: bool
-    """That scan was seen as soon as the op had run, and was not far beyond those."""
+    growth: Growth | None
+    """If that scan was against a shadow."""
     layout: tuple[str, ...]
     """What the rows hold: "real" and "exact" (fp64 on the same inputs); where known, "shadow", "magnitude",
     the `READINGS`, and for an in-place op the real value "before" and the shadow as it "was"."""
@@ -62,7 +61,6 @@ class Sample:
     """The index in the result of the element at a position in the rows."""
     verified: bool = True
     is_unusual: bool = False
-    remeasured: bool = False
     terms: int = 0
     """With a row of what is "allowed": the guessed length of the op's sums."""
     inside: Inside | None = None
@@ -73,6 +71,12 @@ class Sample:
     def length(self) -> int:
         """Elements in each row."""
         return self.rows.shape[1]
+
+    def jump(self) -> float:
+        """By what factor the error of all elements is beyond the inputs' and that of these, or else zero."""
+        if self.growth is None or self.growth.cleared:
+            return 0.0
+        return self.growth.jump(self.rows[0], self.rows[self.layout.index("shadow")])
 
 
 class Description:
@@ -128,9 +132,7 @@ def sample(
     scanned = scanner.scan(real, shadow) if scanner and rows["real"].numel() < real.numel() else None
     fields = Description(name, real, call, found.selector).fields(step)
     verified = rows["real"] is not rows["exact"]
-    return Sample(
-        site, node, matrix, scanned, None, False, tuple(rows), found.scale, **fields, verified=verified
-    )
+    return Sample(site, node, matrix, scanned, None, tuple(rows), found.scale, **fields, verified=verified)
 
 
 def matrices(rows: Mapping[str, Tensor], count: int, thin: bool) -> tuple[Sequence[Tensor], int]:
@@ -146,15 +148,6 @@ def matrices(rows: Mapping[str, Tensor], count: int, thin: bool) -> tuple[Sequen
     if wide.is_complex:
         stacked = torch.view_as_real(stacked)
     return stacked.reshape(len(kept), count, -1).unbind(1), step
-
-
-def has_jumped(sample: Sample) -> bool:
-    """Whether the error of all elements is far beyond that of the inputs, and the sample does not show it."""
-    error, given, floor = sample.whole, sample.given, sample.working_format.unit_roundoff
-    if error is None or given is None or not whole.exceeds(error, given, floor):
-        return False
-    seen = whole.measure(sample.rows[0], sample.rows[sample.layout.index("shadow")])
-    return whole.exceeds(error, [*given, seen], floor)
 
 
 def padded(samples: list[Sample]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from precaudit.capture.measure import reference, samples, sensitivity
 from precaudit.capture.measure.reference import Take
+from precaudit.records.ops import KINKED
 from precaudit.rules.call import Call, is_tensor_type, tensors_in, wide_dtype
 from precaudit.rules.registry import Results, Rule
 from precaudit.rules.sampling import SMALL, WHOLE, Piece, Selector, fitted, sample_of
@@ -31,6 +32,8 @@ class Setup:
         self.is_optional = "output_mask" in call.op.names or bool(rule.outputs)
         """Its reference may leave out a result."""
         self.written = rule.written(call)
+        self.is_kinked = call.op.base.endswith(KINKED) and not self.written
+        """One input on the other side of zero makes its error jump, which is common in a healthy run."""
         self.pieces = () if exact else reference.pieces(call, rule, exhaustive)
         self.cuts = [_fitted_cuts(call, piece) for piece in self.pieces]
         self.on_cpu = all(tensor.is_cpu for tensor in results.values() or call.tensors())

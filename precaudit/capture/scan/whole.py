@@ -1,7 +1,7 @@
 """The error of every element of a result, in a few figures. It shows a fault that a sample misses."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, starmap
@@ -118,6 +118,12 @@ def exceeds(whole: Whole, others: Iterable[Whole], floor: float) -> bool:
     for other in others:
         rel, peak = rel and whole.rel > JUMP * other.rel, peak and whole.peak > JUMP * other.peak
     return rel or peak
+
+
+def excess(whole: Whole, others: Sequence[Whole], floor: float) -> float:
+    """By what factor it `exceeds` them."""
+    rel, peak = max([floor, *(each.rel for each in others)]), max([floor, *(each.peak for each in others)])
+    return max(_ratio(whole.rel, rel), _ratio(whole.peak, peak))
 
 
 def flattened(real: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:

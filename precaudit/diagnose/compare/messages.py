@@ -126,6 +126,12 @@ UNEXPLAINED = Message(
     "its results are off by {ours:.1e}, and the other run's by {theirs:.1e}",
     "Measure every element of its ops.",
 )
+LONE_JUMP = Message(
+    Doubt.UNEXPLAINED,
+    "the error of run {run} jumps in a few elements of one op, which its sample does not hold",
+    "it grows {times:,.0f} times there and not in the other run, so the kernel may be wrong in them",
+    "Measure every element of its ops.",
+)
 WRONG_KERNEL = Message(
     "wrong_kernel",
     "in run {run}, {place} is off by more than rounding can explain",

@@ -1,6 +1,7 @@
 """The outer terms: whether each run computed its program, on the way to the results that differ."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,10 @@ from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.faults import Fault, faults
 from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.kernels import describe
-from precaudit.diagnose.jumps import KINKED
+from precaudit.diagnose.jumps import CLEAR_JUMP
 from precaudit.numerics.formats import FP64
-from precaudit.records.graph import Role, Taint
-from precaudit.records.ops import COMPILED_GRAPH, DRAWN_FROM, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
+from precaudit.records.graph import Node, Role, Taint
+from precaudit.records.ops import COMPILED_GRAPH, DRAWN_FROM, KINKED, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
 from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 
 _USUAL = 64
@@ -91,7 +92,8 @@ class OuterTerms:
             if _NEGLIGIBLE * way.error >= min(fault.error, 1):
                 said = describe(fault, way.run.node(ref))
                 return Clue(messages.SUSPECT_KERNEL, Origin.at(way.run, ref), run=way.run, seen=said)
-        return next(filter(None, (_unexplained(*pair) for pair in self.ways)), None)
+        clues = (check(*pair) for check in (_lone_jump, _unexplained) for pair in self.ways)
+        return next(filter(None, clues), None)
 
     def _unshared(self) -> Iterator[tuple[Way, Ref, Fault]]:
         """The faults that do not cancel against the same fault in the other run."""
@@ -133,6 +135,29 @@ def _same_error(x: Fault, y: Fault) -> bool:
 
 def _similar(x: Fault, y: Fault) -> bool:
     return x.site.module == y.site.module and max(x.error, y.error) <= _ALIKE * min(x.error, y.error)
+
+
+def _lone_jump(way: Way, other: Way) -> Clue | None:
+    """An error that jumped outside an op's sample, on a GPU, where that is seen too late to look closer.
+
+    An op that only amplifies the rounding of its inputs does so in both runs.
+    """
+    if _ALIKE * way.error < other.error:  # then the gap is the other run's, whatever happened in this one
+        return None
+    theirs: dict[tuple[str, ...], float] = defaultdict(lambda: 1.0)
+    for _, node in other.run.nodes():
+        if node.jump:
+            theirs[_where(node)] = max(theirs[_where(node)], node.jump)
+    for ref in sorted(way.cone):
+        node = way.run.node(ref)
+        if node.unexplained and node.jump > CLEAR_JUMP * theirs[_where(node)]:
+            return Clue(messages.LONE_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
+    return None
+
+
+def _where(node: Node) -> tuple[str, ...]:
+    """The other run may have the same op at another line, or for a whole list of tensors."""
+    return node.site.op.removeprefix("aten.").removeprefix("_foreach_"), node.site.module, node.site.phase
 
 
 def _unexplained(way: Way, other: Way) -> Clue | None:

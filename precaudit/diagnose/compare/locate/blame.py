@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from precaudit.diagnose.compare.locate import programs
 from precaudit.diagnose.compare.match.runs import Ref, Run
-from precaudit.diagnose.jumps import KINKED
 from precaudit.records.graph import Role
-from precaudit.records.ops import Site
+from precaudit.records.ops import KINKED, Site
 from precaudit.records.soundness import working_format
 
 JUMP = 100
