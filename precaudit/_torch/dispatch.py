@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -127,8 +128,7 @@ def call_kernel(func: OpOverload, key: str, args: Any, kwargs: Any) -> Any:
     return func._op_dk(_key(key), *args, **kwargs)
 
 
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def push_mode(mode: TorchDispatchMode) -> None:

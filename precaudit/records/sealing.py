@@ -185,9 +185,9 @@ def _sealed(value: Value, key: Value | None) -> Value:
     """A label's digest could be looked up. With a `key`, it depends on that argument's row too."""
 
     def whole(array: Array | None) -> Array | None:
-        if array is None or (value.sharded and value.is_small):  # the digests of parts would not add up
+        if array is None or (value.sharded and is_small):  # the digests of parts would not add up
             return None
-        return digests.of_whole(array) if value.is_small else digests.folded(array)
+        return digests.of_whole(array) if is_small else digests.folded(array)
 
     def rows(array: Array | None) -> Array | None:
         if array is None:
@@ -198,7 +198,7 @@ def _sealed(value: Value, key: Value | None) -> Value:
     def wave(array: Array | None) -> Array | None:
         return waves.first_only(array) if array is not None and placed else None
 
-    numel = value.numel
+    numel, is_small = value.numel, value.is_small
     placed = numel > FEW and (numel > WHOLE or _width(value) > 1)
     return altered(
         value,
@@ -229,9 +229,9 @@ def _rounded_up(value: Value) -> float:
 
 def _outline(value: Value) -> tuple[float, ...]:
     """One number for every `FEW` / 2 distinct elements, so none for labels that are stored as floats."""
-    if _is_discrete(value.dtype) or value.shadow is None or not value.is_small or value.sharded:
+    if _is_discrete(value.dtype) or value.shadow is None or value.sharded:
         return ()
-    if len(value.shadow) < FEW // 2:
+    if len(value.shadow) < FEW // 2 or not value.is_small:
         return ()
     count = len(np.unique(value.shadow)) // (FEW // 2)
     return tuple(digests.folded(value.shadow)[:count].tolist())

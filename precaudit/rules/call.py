@@ -120,7 +120,7 @@ class Call:
             match _tensors_among((value,)):
                 case [tensor]:
                     found[name] = tensor
-                case items:
+                case items if items:
                     found |= {f"{name}[{i}]": item for i, item in enumerate(items)}
         return found
 

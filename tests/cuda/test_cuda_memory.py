@@ -165,6 +165,25 @@ def test_shadows_leave_before_the_device_is_full():
 
 
 @standin_only
+def test_an_op_in_place_finds_room_that_its_own_shadows_had_taken():
+    class WithScratch(TorchDispatchMode):
+        """As `index_put_` sorts its indices."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket is torch.ops.aten.mul_ and args[0].dtype is torch.float32:
+                torch.empty_like(args[0])
+            return func(*args, **(kwargs or {}))
+
+    x = torch.randn(1 << 22, device="cuda")
+    before = x.cpu().double()
+    gc.collect()
+    limited = standin.memory_of(torch.cuda.memory_allocated() + x.nbytes * 5 // 2)
+    with limited, WithScratch(), precaudit.trace(quiet=True) as run:
+        assert run.shadow(x.mul_(0.1)[:1000]).cpu().equal(before[:1000] * 0.1)
+    assert not reasons(run)
+
+
+@standin_only
 @pytest.mark.parametrize("limit", ["three quarters full", "no large shadow fits"])
 def test_with_the_host_full_too_the_shadows_are_given_up(limit, monkeypatch):
     monkeypatch.setattr(room, "_free_on_the_host", lambda: 0)

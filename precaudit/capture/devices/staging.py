@@ -192,14 +192,12 @@ def with_room(work: Callable[..., Found], *tensors: Tensor | None) -> Found:
 
 def copied_once(tensors: tuple[Tensor | None, ...], copy: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
     """A copy of each. A tensor that is given twice is copied once, so its copies are one object too."""
-    copies: list[Tensor | None] = [None] * len(tensors)
-    for i, tensor in enumerate(tensors):
-        for earlier in range(i):
-            if tensors[earlier] is tensor:
-                copies[i] = copies[earlier]
-        if tensor is not None and copies[i] is None:
-            copies[i] = copy(tensor)
-    return copies
+    copies: dict[int, Tensor] = {}
+    keys = list(map(id, tensors))
+    for key, tensor in zip(keys, tensors, strict=True):
+        if key not in copies and tensor is not None:
+            copies[key] = copy(tensor)
+    return list(map(copies.get, keys))
 
 
 @contextmanager

@@ -87,7 +87,8 @@ class Audit:
         has_levels = self._read_inputs()
         if keeper.requests and keeper.is_asked_for(self.site):
             self.asked = call.map(Tensor.clone) if plan.written else call
-        self._returned = self.host_reads.behind(self.site, plan.arguments)
+        if self.host_reads.may_return:
+            self._returned = self.host_reads.behind(self.site, plan.arguments)
         if drawing:
             return
         if (has_levels or plan.may_quantise) and not provenance.own_only:

@@ -203,9 +203,8 @@ class Tracer(_torch.QuickMode):
                     audit.prepare(drawing)
                 except Exception as error:
                     audit.failure = why_unchecked(error)
-            # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
-            if self.devices.used and audits and rule.written(call) and site.phase is not Phase.OPTIMIZER:
-                self._attempt(site, self.late_checks.look)
+            if self.devices.used and audits and rule.written(call):
+                self._before_writing(audits, site, tensors)
             if drawing and audit.reads_floats and audit.failure is None:
                 with suppress(RuntimeError):  # the real op then says what is wrong with its weights
                     return audit.draw_from_shadows()
@@ -221,13 +220,25 @@ class Tracer(_torch.QuickMode):
             self._finish(audits, call, returned, drawing)
             if self.devices.used:
                 self._attempt(site, self.late_checks.look)
-                nbytes = sum(tensor.nbytes for tensor in (*tensors, *made) if tensor.layout is torch.strided)
-                self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
+                self._keep_free(site, tensors + made)
             if builder.is_flush_due():
                 self._attempt(site, builder.flush)
         if audits and audits[0].answer is not None:
             return audits[0].answer
         return returned
+
+    def _before_writing(self, audits: list[Audit], site: Site, tensors: list[Tensor]) -> None:
+        """On a device. An op in place cannot be tried again, and its shadows may just have taken its room."""
+        # Torch's optimizers write what the forward pass, or their own last op, has just looked at.
+        if site.phase is not Phase.OPTIMIZER:
+            self._attempt(site, self.late_checks.look)
+        if not self._keep_free(site, tensors):
+            for audit in audits:
+                audit.drop(NO_ROOM)
+
+    def _keep_free(self, site: Site, used: list[Tensor]) -> bool:
+        nbytes = sum(tensor.nbytes for tensor in used if tensor.layout is torch.strided)
+        return self.provenance.make_room(site, partial(self.provenance.room.keep_free, nbytes))
 
     def _finish(self, audits: list[Audit], call: Call, returned: Any, drawing: bool) -> None:
         """There is one audit, or one for each position in an op's lists. Each either finishes or resyncs."""

@@ -93,10 +93,12 @@ class Measurement:
 
     def evaluate(self) -> None:
         """Run the reference now: where the operands are or, if that device is full, on the host."""
-        with suppress(torch.OutOfMemoryError):
+        try:
             self.found = _references([self])
-        if self.found is None:
-            self.evaluate_on_the_host()
+            return
+        except torch.OutOfMemoryError:
+            pass  # the error holds what was allocated, until this block ends
+        self.evaluate_on_the_host()
 
     def evaluate_on_the_host(self) -> None:
         """The operands follow the results there."""

@@ -96,11 +96,7 @@ class OwnError:
         if self.setup.waits and not self._grown:
             self.ledger.add_measurement(self.measurement)
             return
-        with suppress(torch.OutOfMemoryError):
-            self.samples = samples_of([self.measurement])
-        if self.measurement.entries and not self.samples:
-            self.measurement.evaluate_on_the_host()
-            self.samples = samples_of([self.measurement])
+        self.samples = samples_of([self.measurement]) if self.setup.on_cpu else self._samples_with_room()
         for i, sample in enumerate(self.samples[:]):
             if sample.is_unusual:
                 self.samples[i] = sample = self._with_inside(sample)
@@ -110,6 +106,12 @@ class OwnError:
                     self._look_closer(sample)
                     sample.growth.remeasured = True
             self.ledger.add_sample(sample)
+
+    def _samples_with_room(self) -> list[Sample]:
+        with suppress(torch.OutOfMemoryError):
+            return samples_of([self.measurement])
+        self.measurement.evaluate_on_the_host()
+        return samples_of([self.measurement])
 
     def _look_closer(self, sampled: Sample) -> None:
         """Measure every element. Mostly the op has only amplified the error that it was given."""

@@ -182,7 +182,8 @@ class Hooks:
         if is_dynamo_compiling():
             return
         stack, thread = self.locator.thread.modules, self._thread
-        if not any(entered is module for entered, _ in reversed(stack)):
+        is_innermost = bool(stack) and stack[-1][0] is module
+        if not is_innermost and not any(entered is module for entered, _ in stack):
             return
         thread.awaited = None
         if (inner := wrapped_by(module)) is not None:

@@ -59,7 +59,8 @@ class Observer:
             self.builder.find_rank()
         site = self.builder.site(what, self.locator.place())
         with self.builder.lock, _torch.unobserved():
-            self.provenance.memory.devices.order()
+            if (devices := self.provenance.memory.devices).used:
+                devices.order()
             try:
                 yield site
             except Exception as error:

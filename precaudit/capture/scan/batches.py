@@ -30,7 +30,8 @@ class Batch:
         self.members: list[Tensors] = []
         """Copies on the host, until the passes have run."""
         self._parts: list[Part] | None = None
-        self._rows: list[dict[str, Any]] = []
+        self.fields: list[dict[str, Any]] = []
+        """Of each member, once it is finished."""
 
     def launch(self, tensors: Tensors) -> None:
         """Run the passes for one member, where its tensors are."""
@@ -38,18 +39,13 @@ class Batch:
             lambda *given: self._passes(*copied_once(given, lambda tensor: tensor[None])), *tensors
         )
 
-    def fields(self, member: int) -> dict[str, Any]:
-        """The members' values must be on the host by now."""
-        if not self._rows:
-            self.finish()
-        return self._rows[member]
-
     def finish(self) -> None:
+        """The members' values must be on the host by now."""
         columns: dict[str, Any] = {}
         for part in self._stacked_passes() if self._parts is None else self._parts:
             columns |= part()
         columns = {name: column for name, column in columns.items() if column is not None}
-        self._rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        self.fields = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         self.members, self._parts = [], []  # they hold the buffers that a GPU's copies arrived in
 
     def _stacked_passes(self) -> list[Part]:
@@ -69,7 +65,9 @@ class Pending:
 
     def __call__(self) -> Value:
         if self._value is None:
-            self._value = Value(**self._batch.fields(self._member) | self.fields)
+            if not self._batch.fields:
+                self._batch.finish()
+            self._value = Value(**self._batch.fields[self._member] | self.fields)
         return self._value
 
 

@@ -66,6 +66,8 @@ class HostReads:
         """By line and number. Backward uses a number again, with no expression to show where it is from."""
         self._unclear: dict[object, Reach] = {}
         """By the place of the read. Only this answer is safe to repeat, whatever the variables hold now."""
+        self.may_return = False
+        """Whether any read so far could come back to an op. In most runs none does."""
 
     @property
     def has_numbers(self) -> bool:
@@ -123,6 +125,7 @@ class HostReads:
             for real, true in zip(tensor.reshape(-1).tolist(), shadow.reshape(-1).tolist(), strict=True):
                 if _is_long(real):
                     _keep(self._numbers, real, (true, key))
+                    self.may_return = True
 
     def printed(self, tensor: Tensor, site: Site) -> str | None:
         """A number may be parsed from a tensor's text. In a steered trace, gives the shadow's digits."""
@@ -174,10 +177,11 @@ class HostReads:
             file, line, column = expression
             link = _Link(key, None if expression in found.changed else pair)
             self._links.setdefault(file, {})[line, column] = link
+            self.may_return = True
 
     def behind(self, site: Site, arguments: tuple[tuple[str, Argument], ...] = ()) -> Returned | None:
         """The read, if there is one, that may have set an argument or an input of the running op."""
-        if not self._links and not self._numbers:
+        if not self.may_return:
             return None
         scalars = [value for _, value in arguments if isinstance(value, float)]
         if recognised := self.recognised(scalars):

@@ -45,7 +45,7 @@ class Room:
         try:
             return work(False)
         except torch.OutOfMemoryError:
-            pass  # and not in here: the error's traceback holds what the work has allocated
+            pass  # the error holds what was allocated, until this block ends
         if self.spill():
             with suppress(torch.OutOfMemoryError):
                 return work(False)
@@ -53,7 +53,7 @@ class Room:
         return work(True)
 
     def keep_free(self, nbytes: int) -> None:
-        """Call it after each op, with the size of its tensors."""
+        """Call it whenever an op has made shadows, with the size of its tensors."""
         self._until_a_look -= (1 + _WIDENING) * nbytes
         if self._until_a_look >= 0:
             return
