@@ -94,7 +94,8 @@ def test_python_calls(figure):
             work()
         return pstats.Stats(profile).total_calls
 
-    added = calls(traced) - calls(workload.step)
+    plain = calls(workload.step)  # first, since it makes the optimizer's state
+    added = calls(traced) - plain
     figure("Python calls for each result", added / len(traced().ops), 250, "calls")
 
 

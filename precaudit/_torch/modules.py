@@ -105,7 +105,7 @@ def stepping_optimizer() -> torch.optim.Optimizer | None:
 
 
 def children_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    """`named_children()`. A trace asks this of every module several times a step, and torch's own is slow."""
+    """`named_children()`, in no time for a module that has none. A trace asks several times a step."""
     return list(module.named_children()) if module._modules else []
 
 

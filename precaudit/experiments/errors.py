@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from precaudit.capture.scan import whole
 from precaudit.numerics.formats import Format
 from precaudit.numerics.rounding import difference
 from precaudit.numerics.stats import correct_bits, error_columns, norms
@@ -25,13 +26,14 @@ def relative(error: float, size: float) -> float:
 
 def error_of(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
     """The elementwise error, and the reference with zeros where it is not finite, such as in a mask."""
-    return difference(actual.detach().to(reference.device, torch.float64), reference), reference.nan_to_num(
-        0, 0, 0
-    )
+    wide = actual.detach().to(reference.device, torch.float64)
+    return difference(wide, reference), reference.nan_to_num(0, 0, 0)
 
 
 def relative_error(actual: Tensor, reference: Tensor) -> float:
-    return relative(*map(norm, error_of(actual, reference)))
+    """The scan divides by the finite elements of its first tensor, so here that is the reference."""
+    actual = actual.detach().to(reference.device, actual.dtype if actual.itemsize > 1 else torch.float32)
+    return whole.measure(reference.detach(), actual).rel if actual.numel() else 0.0
 
 
 def error_stats(actual: Tensor, reference: Tensor, fmt: Format) -> ErrorStats:

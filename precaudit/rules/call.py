@@ -97,10 +97,10 @@ class Call:
 
     def on_the_host(self) -> "Call":
         """The same call for the CPU, with copies of the tensors that are elsewhere."""
-        args = {
-            name: map_tensors(Tensor.cpu, value) if tensors_in(value) else value
-            for name, value in self.args.items()
-        }
+        args = dict(self.args)
+        for name, value in self.args.items():
+            if is_tensor_type(type(value)) or (is_list_type(type(value)) and tensors_in(value)):
+                args[name] = map_tensors(Tensor.cpu, value)
         if isinstance(args.get("device"), torch.device):
             args["device"] = torch.device("cpu")
         return Call(self.op, args, self.read, copied=True)

@@ -150,7 +150,9 @@ def _references(measurements: Sequence[Measurement]) -> dict[str, Found]:
     first = measurements[0]
     setup = first.setup
     found: dict[str, Found] = {}
-    reals = {name: _stacked([each.reals[name] for each in measurements], setup) for name in first.reals}
+    reals = first.reals
+    if setup.joins:
+        reals = {name: torch.stack([each.reals[name] for each in measurements]) for name in reals}
     if setup.exact:
         return {name: Found(WHOLE, {"real": real, "exact": real}, Scale(1)) for name, real in reals.items()}
     for i, piece in enumerate(setup.pieces):

@@ -105,7 +105,10 @@ class Observer:
             local, shadow = local / parts, None if shadow is None else shadow / parts
         if options.pop("by_position", False) and index is None:
             options["positions"] = Positions.TOKENS if kind is Kind.INPUT else Positions.SKETCHES
-        options["weights"] = self._weights(options.get("weights"), local)
+        if "weights" in options:
+            options["weights"] = (
+                shadow if options["weights"] is local else self._weights(options["weights"], local)
+            )
         options.setdefault("bag", kind in (Kind.START, Kind.GRADIENT, Kind.PARAMETER))
         if kind is Kind.START and shadow is not None and shadow is not local:
             options |= {"bag": False, "bag_of_shadow": True}

@@ -116,6 +116,7 @@ def moments(x: Tensor, w: Tensor) -> np.ndarray | None:
 
 def whole_error(real: Tensor, true: Tensor) -> list[tuple[float, float, float, float]] | None:
     """What `_of_finite` gives, for each of some parts."""
+    real, true = (tensor.float() if tensor.itemsize == 2 else tensor for tensor in (real, true))
     if not real.numel() or (x := _floats(real)) is None or (y := _floats(true)) is None:
         return None
     return _chunks(lambda i, j: kernels.whole_error(_aligned(x[i:j]), _aligned(y[i:j])), len(x), 1)

@@ -186,7 +186,7 @@ def test_the_compiled_error_of_every_element_equals_the_torch_one(case, last, mo
     real = LAYOUTS[case][0]()
     shadow = real.double() * (1 + 1e-7)
     shadow[(-1,) * real.dim()] *= last
-    assert (twins.load("numba_twin").whole_error(*whole.flattened(real, shadow)) is None) == (case == "bf16")
+    assert twins.load("numba_twin").whole_error(*whole.flattened(real, shadow))
     fast, plain = whole.Scanner(twins.Twins(), Staging()).scan(real, shadow), whole.Whole()
     whole._fold(plain, [whole.figures(*whole.flattened(real, shadow))])
     assert tree_leaves(astuple(fast)) == pytest.approx(
