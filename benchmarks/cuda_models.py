@@ -58,6 +58,26 @@ def transformer(layers: int, width: int, words: int, shape: tuple[int, int], bf1
     return Training(model.cuda(), tokens, tokens, bf16)
 
 
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens).logits
+
+
+def gpt2(layers: int, words: int, shape: tuple[int, int]) -> Training:
+    """Of `transformers`, which spells it in more ops than `transformer` does. Under bf16 autocast."""
+    import transformers
+
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), 0)
+    config = transformers.GPT2Config(n_layer=layers, vocab_size=words, use_cache=False, **dropouts, **ends)
+    tokens = torch.randint(words, shape).cuda()
+    return Training(Logits(transformers.GPT2LMHeadModel(config)).cuda(), tokens, tokens, bf16=True)
+
+
 def conv_net(widths: tuple[int, ...], images: int, size: int, bf16: bool = False) -> Training:
     def convolution(before: int, after: int, stride: int) -> list[nn.Module]:
         return [nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after)]
@@ -77,6 +97,7 @@ COUNTED: dict[str, Callable[[], Training]] = {
     "transformer, 2 x 512, 4 x 128 tokens": lambda: transformer(2, 512, 2048, (4, 128)),
     "the same, bf16 autocast": lambda: transformer(2, 512, 2048, (4, 128), bf16=True),
     "conv net, 64 to 128 channels, 16 x 64 x 64, bf16": lambda: conv_net((64, 128), 16, 64, True),
+    "GPT-2, 3 layers, 1 x 1024 tokens, bf16": lambda: gpt2(3, 2048, (1, 1024)),
 }
 TIMED: dict[str, Callable[[], Training]] = {
     "transformer, 2 x 32, 8 x 12 tokens": lambda: transformer(2, 32, 50, (8, 12)),

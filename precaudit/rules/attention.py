@@ -11,7 +11,7 @@ from torch import Tensor
 from precaudit.numerics.bounds import probable
 from precaudit.numerics.formats import FP32
 from precaudit.rules import attention_dropout
-from precaudit.rules.attention_math import SWALLOWING, Attention
+from precaudit.rules.attention_math import SWALLOWING, Attention, joined
 from precaudit.rules.call import Call
 from precaudit.rules.registry import Results, Rule, Scale, Unsupported, register
 from precaudit.rules.sampling import ALL, WORK, Grid, Piece, broadcast_cut, share_out
@@ -116,7 +116,7 @@ def _apply(call: Call, work: Callable[..., Sequence[Tensor | None]]) -> list[Any
 
 
 def _joined(parts: Sequence[Any]) -> Tensor | None:
-    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(list(parts), -2)
+    return None if parts[0] is None else joined(parts)
 
 
 def _wants_bias(call: Call) -> bool:

@@ -1,6 +1,6 @@
 """Attention in fp64, a chunk of queries at a time, so that no full score matrix is held."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,8 @@ _CHUNK = 1 << 22
 """Scores held at once on the CPU; a GPU takes 16 times as many."""
 _FEWEST_QUERIES = 128
 """Of a chunk that is made short only so that it sees fewer keys."""
+_FEWEST_ON_A_GPU = 1 << 24
+"""Scores of such a chunk. A GPU works through fewer in less time than the chunk's launches take."""
 SWALLOWING = 2.0**53
 """A bias beyond this swallows the score in fp64 too, so it explains no difference."""
 
@@ -40,9 +42,11 @@ class Attention:
         """Chunks of queries, each with the keys that any of them sees, and its scores."""
         q, queries, count = self.q * self.scale, self.q.shape[-2], k.shape[-2]
         budget = _CHUNK if q.is_cpu else 16 * _CHUNK
-        step = max(1, budget // max(1, q.shape[:-2].numel() * count))
+        per_query = max(1, q.shape[:-2].numel() * count)
+        step = max(1, budget // per_query)
         if self.left is not None or self.right is not None:
-            step = min(step, max(_FEWEST_QUERIES, queries // 4))
+            fewest = _FEWEST_QUERIES if q.is_cpu else max(_FEWEST_QUERIES, _FEWEST_ON_A_GPU // per_query)
+            step = min(step, max(fewest, queries // 4))
         for start in range(0, queries, step):
             rows = slice(start, min(start + step, queries))
             keys = self._seen(rows, count)
@@ -92,7 +96,7 @@ class Attention:
                 out, total = out.mul_(gain), gain + total.nan_to_num(0, 0, 0).abs()
             outputs.append(out)
             totals.append(total)
-        return [torch.cat(outputs, -2), torch.cat(totals, -2)]
+        return [joined(outputs), joined(totals)]
 
     def _gain(self, peak: Tensor, rows: slice, keys: slice, p: Tensor | None) -> Tensor:
         """One more than the size of the scores that carry weight, since a score is rounded at that size.
@@ -140,11 +144,17 @@ class Attention:
             dk[..., keys, :] += ds.mT @ q[..., rows, :]
             if bias:
                 dbias.append(torch.nn.functional.pad(ds, (keys.start, k.shape[-2] - keys.stop)))
-        dk, dv = (t.unflatten(-3, (self.k.shape[-3], -1)).sum(-3) for t in (dk, dv))
+        if dk.shape[-3] != self.k.shape[-3]:
+            dk, dv = (t.unflatten(-3, (self.k.shape[-3], -1)).sum(-3) for t in (dk, dv))
         grad_bias = (
             torch.cat(dbias, -2).sum_to_size(self.bias.shape) if dbias and self.bias is not None else None
         )
-        return [torch.cat(dq, -2).mul_(self.scale), dk.mul_(self.scale), dv, grad_bias]
+        return [joined(dq).mul_(self.scale), dk.mul_(self.scale), dv, grad_bias]
+
+
+def joined(chunks: Sequence[Tensor]) -> Tensor:
+    """Along the positions."""
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks), -2)
 
 
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -116,7 +116,7 @@ def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
     x = call["input"]
     mean, rstd = _statistics(call, (call["save_mean"], call.get("save_invstd", "save_var")))
     grad, weight, dims = call.get("grad_out", "grad_output"), per_channel(call["weight"], x), other_dims(x)
-    return norm_scales.backward(grad, x, mean, rstd, weight, dims if _training(call) else [], dims)
+    return norm_scales.backward(grad, x, mean, rstd, weight, dims if _training(call) else [], dims, results)
 
 
 register(

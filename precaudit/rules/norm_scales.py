@@ -1,7 +1,7 @@
 """The error scales that all normalisations share. Tensors arrive shaped to broadcast against the input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from torch import Tensor
 
@@ -40,19 +40,23 @@ def backward(
     weight: Tensor | None,
     over: Sequence[int],
     shared: Sequence[int],
+    wanted: Container[str],
 ) -> dict[str, Scale]:
     """`over` are the dimensions of the statistics, and `shared` those that one weight serves."""
     size, spread = grad.abs(), _conditioned(x, mean, rstd)
-    weighted = size if weight is None else size * weight.abs()
-    if over:
-        along_x = (weighted * spread).mean(list(over), keepdim=True)
-        weighted = (weighted + weighted.mean(list(over), keepdim=True)).addcmul_(spread, along_x)
     n, m = (math.prod(x.shape[dim] for dim in dims) + _FIXED_TERMS for dims in (over, shared))
-    return {
-        "grad_input": Scale(n, weighted * rstd, staged=4),
-        "grad_weight": Scale(m, _sum(size * spread, shared), staged=4),
-        "grad_bias": Scale(m, _sum(size, shared), staged=1),
-    }
+    scales = {}
+    if "grad_input" in wanted:
+        weighted = size if weight is None else size * weight.abs()
+        if over:
+            along_x = (weighted * spread).mean(list(over), keepdim=True)
+            weighted = (weighted + weighted.mean(list(over), keepdim=True)).addcmul_(spread, along_x)
+        scales["grad_input"] = Scale(n, weighted * rstd, staged=4)
+    if "grad_weight" in wanted:
+        scales["grad_weight"] = Scale(m, _sum(size * spread, shared), staged=4)
+    if "grad_bias" in wanted:
+        scales["grad_bias"] = Scale(m, _sum(size, shared), staged=1)
+    return scales
 
 
 def _sum(x: Tensor, dims: Sequence[int]) -> Tensor:

@@ -57,7 +57,7 @@ def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
     mean = call.get("mean", default=0.0)
     return norm_scales.backward(
-        call["grad_out"], call["input"], mean, call["rstd"], call["weight"], *_dims(call)
+        call["grad_out"], call["input"], mean, call["rstd"], call["weight"], *_dims(call), results
     )
 
 
@@ -118,7 +118,7 @@ def _scale_groups(call: Call, results: Results) -> dict[str, Scale]:
 def _scale_groups_backward(call: Call, results: Results) -> dict[str, Scale]:
     grad, x, weight = _grouped(call, "grad_out", "input", "weight")
     mean, rstd = call["mean"][..., None, None], call["rstd"][..., None, None]
-    return _reshaped(norm_scales.backward(grad, x, mean, rstd, weight, [2, 3], [0, 3]), results)
+    return _reshaped(norm_scales.backward(grad, x, mean, rstd, weight, [2, 3], [0, 3], results), results)
 
 
 register("native_layer_norm", Rule(sample=_sample_forward, scale=_scale_forward, outputs=("out", None, None)))

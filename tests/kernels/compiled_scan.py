@@ -11,12 +11,14 @@ KERNELS = [
     (twin.figures_kernel, ["*fp64", "*fp64"], {}),
     (twin.cleaned_kernel, ["*fp64", "*fp64"], {"MASKS": sketch.MASKS}),
     (twin.moments_kernel, ["*fp64", "*fp64"], {}),
-    (twin.bag_kernel, ["*i64"], {"FACTORS": sketch.BAG_FACTORS}),
+    (twin.hashes_kernel, ["*i64", "*i64"], {"NARROWER": False, "FACTORS": sketch.BAG_FACTORS}),
 ]
 
 for kernel, pointers, constants in KERNELS:
     for dtype in ("fp64", "fp32", "fp16", "bf16"):
         given = constants | {"BLOCK": 1024}
+        if kernel is twin.hashes_kernel and dtype == "fp64":  # it takes no fp64, but fp32 in two ways
+            dtype, given["NARROWER"] = "fp32", True
         types = [f"*{dtype}", *pointers, "i32", *["constexpr"] * len(given)]
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), given)
         compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8})

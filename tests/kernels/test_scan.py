@@ -61,8 +61,23 @@ def test_the_kernels_equal_their_definitions(dtype, length, pair):
     torch.testing.assert_close(sums.sum(1), defined_sums.sum(1), rtol=1e-12, atol=0)
     moments = (each.moments(real[None], true[None]).sum(1) for each in (twin, elements))
     torch.testing.assert_close(*moments, rtol=1e-12, atol=0, equal_nan=True)
-    if not real.isnan().any():  # each device widens a NaN to bits of its own
-        assert twin.bag(real).sum() == sketch.bag(real.double())
+    if dtype is not torch.float64 and not real.isnan().any():  # each device gives a NaN bits of its own
+        assert_same_hashes(real)
+
+
+def assert_same_hashes(real):
+    narrower = (torch.float16, torch.bfloat16) if real.dtype is torch.float32 else ()
+    for dtypes in {(real.dtype,), (real.dtype, *narrower)}:
+        (words, (bag,)), (defined, bags) = (each.hashes(real[None], dtypes) for each in (twin, elements))
+        assert [sketch.digest_of(words[d]) for d in dtypes] == [sketch.digest_of(defined[d]) for d in dtypes]
+        assert bag == sum(bags)
+
+
+def test_the_hashes_round_ties_as_torch_does():
+    words = torch.arange(-(1 << 15), 1 << 15, 37).short()
+    for dtype in (torch.float16, torch.bfloat16):
+        ties = (words.view(dtype).double() + (words + 1).view(dtype).double()).div(2).float()
+        assert_same_hashes(ties[ties.isfinite()])
 
 
 def test_one_wrong_element_shows_wherever_it_is():

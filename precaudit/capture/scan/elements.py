@@ -24,6 +24,8 @@ _GPU_CHUNK = 1 << 25
 
 Blocks = Iterable[tuple[int, Tensor]]
 """Consecutive parts of each tensor's matrix, with the number of their first row."""
+Hashes = tuple[dict[torch.dtype, list[list[Tensor]]], list[Tensor]]
+"""For each dtype, the `word_sums` of each block; and the bag of each part, as a column."""
 
 
 @dataclass(slots=True)
@@ -61,14 +63,13 @@ class Elements:
     def digests(self) -> Callable[[], list[int]]:
         if self._numba and (found := self._numba.digest(self.flat[0])):
             return [found].copy
-        return self._hashed(self.flat.dtype, 0)
+        dtype = self.flat.dtype
+        hashed = self._hashes((dtype,), 0, bag=False)
+        return lambda: hashed()[0][dtype]
 
-    def bags(self) -> Callable[[], list[int]]:
-        if triton := self._twins.on_a_gpu(self.flat):
-            parts = [self._fetch(triton.bag(self.flat))]
-        else:
-            parts = [self._fetch(sketch.bag(part.double())[:, None]) for part in self._parts()]
-        return lambda: _torch.as_list(torch.cat(parts, 1).sum(1))
+    def bags(self) -> Callable[[], list[int] | None]:
+        hashed = self._hashes((), 0, bag=True)
+        return lambda: hashed()[1]
 
     def scan(
         self, offset: int, numel: int, hashed: tuple[torch.dtype, ...] = (), bag: bool = False
@@ -80,14 +81,14 @@ class Elements:
         flat, count = self.flat, self.count
         if self._numba and (found := self._numba.scan(flat[0], offset, numel, hashed, bag)):
             return lambda: found
-        digests = {kind: self._hashed(kind, offset) for kind in hashed}
+        found_hashes = self._hashes(hashed, offset, bag)
         if numel <= WHOLE:
             parts = [self._take(self._all_cleaned())]
         else:
             blocks = self._cleaned(partial(sketch.blocks, offset=offset))
             parts = [self._fetch(sketch.term(row, block)) for row, block in blocks]
         head = self._take(flat[:, :HEAD]) if hashed[1:] else None
-        bags, sums = self.bags() if bag else None, self._sums
+        sums = self._sums
 
         def finish() -> Scan:
             arrays = list(map(_torch.as_array, parts))
@@ -95,14 +96,14 @@ class Elements:
                 sketches = arrays[0].copy()
             else:
                 sketches = sketch.folded(sum(arrays, np.zeros((count, 2, 1))))
-            masked, totals, _, _ = _added(sums, count)
+            (digests, bags), (masked, totals, _, _) = found_hashes(), _added(sums, count)
             return Scan(
                 sketches,
-                {kind: digest() for kind, digest in digests.items()},
+                digests,
                 {} if head is None else {kind: _fit(head, kind) for kind in hashed[1:]},
                 masked.astype(np.int64).tolist(),
                 totals.tolist(),
-                bags() if bags else None,
+                bags,
             )
 
         return finish
@@ -141,16 +142,28 @@ class Elements:
         if triton:
             parts = [self._fetch(triton.moments(self.flat, weights.flat))]
         else:
-            parts = list(map(self._fetch, map(moments, self._parts(), weights._parts())))
+            parts = list(map(self._fetch, map(moments, _parts(self.flat), _parts(weights.flat))))
         return partial(_added, parts, self.count)
 
-    def _hashed(self, dtype: torch.dtype, offset: int) -> Callable[[], list[int]]:
-        blocks, count = sketch.blocks(self.flat, offset), self.count
-        sums = [list(map(self._fetch, sketch.word_sums(block.to(dtype)))) for _, block in blocks]
-        return lambda: _torch.as_list(sketch.digest_of(sums).expand(count))
+    def _hashes(
+        self, dtypes: tuple[torch.dtype, ...], offset: int, bag: bool
+    ) -> Callable[[], tuple[dict[torch.dtype, list[int]], list[int] | None]]:
+        """The digests in each of the dtypes, and the bags if they are wanted."""
+        flat, fetch, count = self.flat, self._fetch, self.count
+        suits_triton = dtypes and flat.itemsize < 8 and not offset % sketch.WIDTH
+        if suits_triton and (triton := self._twins.on_a_gpu(flat)):
+            words, bags = triton.hashes(flat, dtypes)
+        else:
+            words, bags = hashes(flat, dtypes, offset, bag=bag)
+        words = {dtype: [list(map(fetch, sums)) for sums in blocks] for dtype, blocks in words.items()}
+        bags = list(map(fetch, bags)) if bag else []
 
-    def _parts(self) -> Iterable[Tensor]:
-        return (self.flat,) if self.length <= self._chunk else self.flat.split(self._chunk, 1)
+        def finish() -> tuple[dict[torch.dtype, list[int]], list[int] | None]:
+            digests = {dtype: sketch.digest_of(blocks).expand(count) for dtype, blocks in words.items()}
+            listed = {dtype: _torch.as_list(digest) for dtype, digest in digests.items()}
+            return listed, _torch.as_list(torch.cat(bags, 1).sum(1)) if bags else None
+
+        return finish
 
     def _rows(self, length: int) -> Blocks:
         """Each tensor's cleaned elements as a matrix with rows of this length."""
@@ -205,6 +218,15 @@ def cleaned(flat: Tensor, twins: Twins) -> tuple[Tensor, Tensor]:
     return wide, torch.stack([masked, wide.sum(1), wide.abs().sum(1), squares], 1)[:, None]
 
 
+def hashes(flat: Tensor, dtypes: tuple[torch.dtype, ...], offset: int = 0, *, bag: bool = True) -> Hashes:
+    """What the digests and bags of vectors are made from. They start `offset` elements into a whole."""
+    words: dict[torch.dtype, list[list[Tensor]]] = {dtype: [] for dtype in dtypes}
+    for _, block in sketch.blocks(flat, offset) if dtypes else ():
+        for dtype in dtypes:
+            words[dtype].append(list(sketch.word_sums(block.to(dtype))))
+    return words, [sketch.bag(part.double())[:, None] for part in _parts(flat)] if bag else []
+
+
 def moments(values: Tensor, weights: Tensor) -> Tensor:
     """For each pair of vectors, a table of one row: the sums of x, x*x, x*w and w*w."""
     x, w = values.double(), weights.double()
@@ -216,6 +238,11 @@ def components(tensor: Tensor) -> Tensor:
     if tensor.dtype.is_complex:
         return torch.view_as_real(tensor.resolve_conj()).resolve_neg()
     return tensor.resolve_neg()
+
+
+def _parts(flat: Tensor) -> Iterable[Tensor]:
+    chunk = CPU_CHUNK if flat.is_cpu else _GPU_CHUNK
+    return (flat,) if flat.shape[1] <= chunk else flat.split(chunk, 1)
 
 
 def _dots(x: Tensor, y: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.devices.staging import Staging
+from precaudit.capture.devices.staging import SENT_WHOLE, Staging
 from precaudit.capture.scan.batches import Batches, Part, Pending
 from precaudit.capture.scan.elements import Elements, components
 from precaudit.capture.scan.twins import Twins
@@ -186,10 +186,14 @@ class Summaries:
         rows = batch if shape and 0 < batch <= _MAX_BOUNDARY_ROWS and shape[0] % batch == 0 else 1
         real, projected = components(real), true.projections(rows, 2)
         some = real[:, *_some_of_each_row(real.shape[1:], rows)].view(_BITS[real.itemsize])
-        checksums = self._staging.fetch(some.reshape(count, rows, -1).sum(2, keepdim=True))
+        if not some.is_cpu and some.numel() <= SENT_WHOLE:  # sending them takes a launch less
+            terms = self._staging.take(some)
+        else:
+            terms = self._staging.fetch(some.reshape(count, rows, -1).sum(2))
 
         def part() -> dict[str, Any]:
             projections, squares = projected()
+            checksums = terms.reshape(count, rows, -1).sum(2, keepdim=True)
             exact_in_fp64 = (_torch.as_array(checksums) % (1 << 53)).astype(np.float64)
             return {"real_rows": exact_in_fp64, "shadow_rows": projections, "length": _roots(squares)}
 

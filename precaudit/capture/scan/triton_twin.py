@@ -1,4 +1,4 @@
-"""`whole.figures`, `elements.cleaned`, `elements.moments` and `sketch.bag` in one kernel each.
+"""`whole.figures`, and `cleaned`, `hashes` and `moments` of `elements.py`, in one kernel each.
 
 Importing it loads Triton. A function takes one tensor, and answers as for a stack of one.
 
@@ -14,9 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from precaudit.capture.scan import elements
+from precaudit.capture.scan.elements import Hashes
 from precaudit.numerics import sketch
 
-_BLOCK = 1024
+_BLOCK = sketch.WIDTH
 _PROGRAMS = 512
 """About four for each multiprocessor of an H100, to keep enough loads in flight for its memory bus."""
 _LEAST_SHARE = 8 * _BLOCK
@@ -88,13 +90,45 @@ def mixed(words):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def bag_kernel(values, table, count, FACTORS: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    bag = tl.zeros([BLOCK], tl.int64)
-    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
-        at = tl.arange(0, BLOCK).to(tl.int64) + block * tl.full([], BLOCK, tl.int64)
-        words = tl.load(values + at, at < count, 0.0).to(tl.float64).to(tl.int64, bitcast=True)
+def add_row(bits, by_column, row_sum):  # type: ignore[no-untyped-def]
+    """Add a row of 16 or 32 bits each to the sums of its 64-bit words. Each goes to its place in one."""
+    width: tl.constexpr = bits.dtype.primitive_bitwidth
+    places = tl.arange(0, bits.shape[0]) % (64 // width) * width
+    parts = (bits.to(tl.uint64) << places.to(tl.uint64)).to(tl.int64, bitcast=True)
+    tl.store(row_sum, tl.sum(parts))
+    return by_column + parts
+
+
+@triton.jit
+def store_words(at, by_column, PARTS: tl.constexpr):  # type: ignore[no-untyped-def]
+    count: tl.constexpr = by_column.shape[0] // PARTS
+    tl.store(at + tl.arange(0, count), tl.sum(tl.reshape(by_column, [count, PARTS]), 1))
+
+
+@triton.jit
+def hashes_kernel(  # type: ignore[no-untyped-def]
+    values, by_row, table, count, NARROWER: tl.constexpr, FACTORS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """A block is one row of `sketch.blocks`. With `NARROWER`, fp32 is hashed as fp16 and as bf16 too."""
+    is_single: tl.constexpr = values.dtype.element_ty.primitive_bitwidth == 32
+    zero, rows = tl.zeros([BLOCK], tl.int64), tl.cdiv(count, BLOCK)
+    own, half, brain, bag = zero, zero, zero, zero
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        at = tl.arange(0, BLOCK).to(tl.int64) + row * tl.full([], BLOCK, tl.int64)
+        x = tl.load(values + at, at < count, 0.0)
+        bits = x.to(tl.uint32 if is_single else tl.uint16, bitcast=True)
+        own = add_row(bits, own, by_row + row)
+        if NARROWER:
+            half = add_row(x.to(tl.float16).to(tl.uint16, bitcast=True), half, by_row + rows + row)
+            rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)  # ties go to even
+            brain = add_row(rounded.to(tl.uint16), brain, by_row + 2 * rows + row)
+        words = x.to(tl.float64).to(tl.int64, bitcast=True)
         bag += mixed(mixed(words) * tl.full([BLOCK], FACTORS[0], tl.int64))
-    tl.store(table + tl.program_id(0), tl.sum(bag * tl.full([BLOCK], FACTORS[1], tl.int64)))
+    sums = table + (BLOCK + 1) * tl.program_id(0)
+    store_words(sums, own, 2 if is_single else 4)
+    store_words(sums + BLOCK // 2, half, 4)
+    store_words(sums + 3 * BLOCK // 4, brain, 4)
+    tl.store(sums + BLOCK, tl.sum(bag * tl.full([BLOCK], FACTORS[1], tl.int64)))
 
 
 @triton.jit
@@ -123,8 +157,17 @@ def cleaned(values: Tensor) -> tuple[Tensor, Tensor]:
     return wide, _launch(cleaned_kernel, (values, wide), 4, torch.float64, MASKS=sketch.MASKS)[None]
 
 
-def bag(values: Tensor) -> Tensor:
-    return _launch(bag_kernel, (values,), 1, torch.int64, FACTORS=sketch.BAG_FACTORS).view(1, -1)
+def hashes(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Hashes:
+    """For fp32, fp16 and bf16. It always finds the bag."""
+    by_row = values.new_empty(3, 1, triton.cdiv(values.numel(), _BLOCK), dtype=torch.int64)
+    constants = {"NARROWER": len(dtypes) > 1, "FACTORS": sketch.BAG_FACTORS}
+    sums = _launch(hashes_kernel, (values, by_row), _BLOCK + 1, torch.int64, **constants).sum(0, keepdim=True)
+    *by_column, bag = sums.split([_BLOCK // 2, _BLOCK // 4, _BLOCK // 4, 1], 1)
+    words = {
+        dtype: [[columns[:, : _BLOCK * dtype.itemsize // 8], rows]]
+        for dtype, columns, rows in zip(dtypes, by_column, by_row, strict=False)
+    }
+    return words, [bag]
 
 
 def moments(values: Tensor, weights: Tensor) -> Tensor:
@@ -158,6 +201,19 @@ def works(device: torch.device, dtype: torch.dtype) -> bool:
         and table[:, 4:6].amin(0).tolist() == [-math.inf] * 2
         and sums[0].cpu().sum(0).tolist() == [1, 7, 7, 25]
         and moments(real[:_BLOCK], wide[:_BLOCK] + 1)[0].cpu().sum(0).tolist() == [3, 9, 12, _BLOCK + 15]
-        and bag(real).cpu().sum() == sketch.bag(real.cpu().double())
+        and (dtype is torch.float64 or _hashes_agree(device, dtype, count))
         and wide.cpu().equal(true.trunc().nan_to_num(0, 0, 0))
     )
+
+
+def _hashes_agree(device: torch.device, dtype: torch.dtype, count: int) -> bool:
+    """On values of either sign, from below fp16's range to beyond it."""
+    values = torch.logspace(-9, 5, count, device="cpu").mul(torch.arange(count, device="cpu") % 3 - 1)
+    values = values.to(dtype)[None]
+    every = (dtype, torch.float16, torch.bfloat16) if dtype is torch.float32 else (dtype,)
+    for dtypes in {every, (dtype,)}:
+        found = hashes(values.to(device), dtypes), elements.hashes(values, dtypes, bag=True)
+        ours, defined = ([*map(sketch.digest_of, words.values()), bags[0]] for words, bags in found)
+        if list(map(int, ours)) != list(map(int, defined)):
+            return False
+    return True
