@@ -11,6 +11,7 @@ from precaudit.capture.long_runs import finite
 from precaudit.capture.measure import ledger
 from precaudit.capture.scan import summaries
 from precaudit.capture.shadow import memory
+from precaudit.capture.shadow.storage import StorageState
 
 
 class Preempted(Exception):
@@ -62,7 +63,7 @@ def test_in_a_trace(owner, name, monkeypatch):
 def test_in_a_finaliser(monkeypatch):
     with precaudit.trace(quiet=True) as run:
         x = torch.ones(3) / 3
-        signal_once_in(monkeypatch, memory.StorageState, "hold")
+        signal_once_in(monkeypatch, StorageState, "hold")
         with pytest.raises(Preempted):
             del x
             torch.ones(3)

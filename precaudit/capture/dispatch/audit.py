@@ -15,9 +15,9 @@ from precaudit.capture.measure.own_error import LookInside, OwnError
 from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import following, memory, steering
 from precaudit.capture.shadow.host_reads import HostReads, Returned
-from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import REINTERPRETED, Provenance
 from precaudit.capture.shadow.replay import Replay
+from precaudit.capture.shadow.storage import Layout, StorageState
 from precaudit.records.graph import Role, Taint
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, is_inexact
@@ -203,11 +203,11 @@ class Audit:
         keys: tuple[int, ...] = ()
         for output in outcome.outputs:
             name = output.name
-            real, state = results[name], states[name]
-            key = self._add_node(output, results, state, shadows, returned)
+            real, state, layout = results[name], states[name], outcome.returns.layouts[name]
+            key = self._add_node(output, results, state, layout, shadows, returned)
             keys += (key,)
             if own and name in own.covered:
-                shadow = None if provenance.own_only else memory.resident(real, state, output.layout)
+                shadow = None if provenance.own_only else memory.resident(real, state, layout)
                 state.whole = own.add(key, name, shadow, self.given)
                 if state.whole is None and provenance.builder.windowed:
                     notes.largest(provenance.builder, key, real)
@@ -280,7 +280,13 @@ class Audit:
         return work(False) if real.is_cpu else self.provenance.room.fit(work, real.nbytes)
 
     def _add_node(
-        self, output: Output, results: Results, state: StorageState, shadows: Results, returned: Any
+        self,
+        output: Output,
+        results: Results,
+        state: StorageState,
+        layout: Layout,
+        shadows: Results,
+        returned: Any,
     ) -> int:
         provenance, builder, replay = self.provenance, self.provenance.builder, self.replay
         name, role, behind = output.name, output.role, self._returned
@@ -288,7 +294,7 @@ class Audit:
         taint = self.taint | Taint.FORCED.value if forced else self.taint
         arguments, read = self.plan.arguments, behind.read if behind else None
         key = provenance.wrote(
-            real, state, self.site, role, self.inputs, arguments, name, taint, read, output.layout
+            real, state, self.site, role, self.inputs, arguments, name, taint, read, layout
         )
         if role is Role.DRAW:
             self.inputs = (*self.inputs, key)

@@ -8,8 +8,8 @@ import torch
 from precaudit import _torch
 from precaudit.capture.dispatch.audit import Audit
 from precaudit.capture.dispatch.plan import operands_of
-from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.replay import Replay
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.rules.call import Call
 
 _OVERLAPPING = "it changes a tensor that is at several positions of its lists, so its own error is not known"

@@ -24,7 +24,7 @@ from precaudit.capture.observe.models import leaves
 from precaudit.capture.observe.observer import Observer
 from precaudit.capture.record.builder import TraceBuilder
 from precaudit.capture.scan.twins import Twins
-from precaudit.capture.shadow import memory, steering
+from precaudit.capture.shadow import memory, probes, steering
 from precaudit.capture.shadow.host_reads import HostReads
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.shadow.room import NO_ROOM
@@ -316,7 +316,7 @@ class Tracer(_torch.QuickMode):
             )
             if not whole or source.exact or source.dtype is torch.uint8 or source.node is None:
                 return False
-            if not all(tensor.dim() == 1 for tensor in pair) or memory.was_overwritten(source):
+            if not all(tensor.dim() == 1 for tensor in pair) or probes.was_overwritten(source):
                 return False
             call.run()
             role = Role.MOVE

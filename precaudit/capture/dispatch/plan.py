@@ -8,7 +8,7 @@ from torch import Tensor
 
 from precaudit.capture.measure import reference
 from precaudit.capture.measure.setups import Setup, Targets
-from precaudit.capture.shadow import following, memory
+from precaudit.capture.shadow import following
 from precaudit.capture.shadow.replay import Operands, Returns
 from precaudit.records.graph import Argument, Role
 from precaudit.rules import decisions
@@ -147,7 +147,6 @@ class Output:
         # MX scales are powers of two, with no digits to measure, and rearranging them is exact.
         is_scale = real.dtype is torch.float8_e8m0fnu and rule.moves and _has_one_format(both)
         self.is_recorded = not is_scale and reference.is_recorded(name, real, rule)
-        self.layout = memory.layout_of(real)
         self.is_chosen = self.role is Role.DECISION or decisions.is_rounding(op)
         self.is_ranked = self.role is not Role.DRAW and not self.is_inexact and decisions.is_ranking(op)
         self.holds_tokens = op.name == "aten.cat" and real.dtype is torch.int64 and real.dim() == 2

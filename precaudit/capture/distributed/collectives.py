@@ -17,8 +17,8 @@ from precaudit.capture.distributed.results import Received, Results
 from precaudit.capture.distributed.shipments import Shipment
 from precaudit.capture.measure.ledger import why_unchecked
 from precaudit.capture.shadow import memory
-from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.errors import RankError, describe
 from precaudit.records.graph import Role, Transfer
 from precaudit.records.ops import NOT_RECORDED, Site

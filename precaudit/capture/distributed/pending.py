@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precaudit.capture.distributed.shipments import Shipment
-from precaudit.capture.shadow.memory import StorageState
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.records.ops import Site
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from precaudit.capture.measure import reference, samples
 from precaudit.capture.measure.ledger import why_unchecked
-from precaudit.capture.shadow import memory
-from precaudit.capture.shadow.memory import StorageState
+from precaudit.capture.shadow import memory, probes
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, signature
@@ -97,7 +97,7 @@ class Results:
         if not self.provenance.own_only:
             for state in dict.fromkeys(states):
                 if state.ref() is not None:
-                    _succeeds(memory.remember, state)
+                    _succeeds(probes.remember, state)
                     if not state.on_cpu:
                         self.provenance.late_checks.written(state)
 

@@ -58,9 +58,8 @@ def _estimate(sample: Sample, error: Tensor, allowed: Tensor) -> Bound:
     worst, position = ratio(error, _ONE_ELEMENT * allowed).max(0)
     probable = ratio(_norm(error), _norm(allowed)).nan_to_num(math.inf, math.inf)
     limit = _ONE_ELEMENT * float(allowed[position])
-    return Bound(
-        sample.terms, float(worst), float(probable), tuple(map(int, sample.locate(int(position)))), limit
-    )
+    index = tuple(map(int, sample.locate(int(position))))
+    return Bound(sample.terms, float(worst), float(probable), index, limit)
 
 
 def _cosine(error: Tensor, exact: Tensor) -> float:

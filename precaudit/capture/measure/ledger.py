@@ -97,10 +97,8 @@ class Ledger:
             if growth is None or growth.cleared or not (jump := sample.jump()):
                 continue
             is_explained = growth.remeasured or growth.is_inherited()
-            notes += (
-                (sample.node, "jump", jump),
-                (sample.node, "remeasured" if is_explained else "unexplained", True),
-            )
+            notes.append((sample.node, "jump", jump))
+            notes.append((sample.node, "remeasured" if is_explained else "unexplained", True))
             if growth.remeasured:
                 self._looked_at.add(sample.site.place)
             elif not is_explained:

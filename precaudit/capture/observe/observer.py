@@ -15,8 +15,9 @@ from precaudit.capture.observe.models import Models, leaves
 from precaudit.capture.observe.partitions import Partitions
 from precaudit.capture.scan.batches import Pending
 from precaudit.capture.scan.summaries import Positions
-from precaudit.capture.shadow import memory
+from precaudit.capture.shadow import memory, probes
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.errors import describe
 from precaudit.records.graph import Role
 from precaudit.records.ops import NOT_RECORDED, Phase, Site
@@ -229,7 +230,7 @@ class Observer:
                 self._guard(local, site)
         self.provenance.labels = dict(self._optimizer_state(optimizer))
 
-    def _optimizer_state(self, optimizer: Any) -> Iterator[tuple[memory.StorageState, str]]:
+    def _optimizer_state(self, optimizer: Any) -> Iterator[tuple[StorageState, str]]:
         """The names of the tensors that an optimizer keeps for its parameters."""
         for parameter, kept in getattr(optimizer, "state", {}).items():
             if isinstance(kept, dict) and (name := self.name(parameter)):
@@ -248,7 +249,7 @@ class Observer:
     def _guard(self, tensor: Tensor, site: Site) -> None:
         """An optimizer from another library may write with kernels of its own; a GPU has no cheaper check."""
         if not tensor.is_cpu and not self.provenance.own_only:
-            memory.guard(self.provenance.read(tensor, site))
+            probes.guard(self.provenance.read(tensor, site))
 
     def received(self, optimizer: Any, site: Site) -> None:
         """Observe the gradients as an optimizer receives them. A fused one unscales them itself."""

@@ -15,7 +15,8 @@ from precaudit.capture.regions import judging
 from precaudit.capture.regions.copies import NOT_DENSE, Copies
 from precaudit.capture.regions.judging import Pair
 from precaudit.capture.regions.reference import GRADIENT, INPUT, Reference, Trial
-from precaudit.capture.shadow import memory
+from precaudit.capture.shadow import memory, probes
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.numerics.formats import Format
 from precaudit.records.graph import Fused, Role
 from precaudit.records.ops import Inside, Site
@@ -88,7 +89,7 @@ class Results:
                 for _, part in _torch.plain_parts(tensor):
                     state = self.provenance.touch(part)
                     given = _torch.storage_id(part) in self._given
-                    if not given or state.blank or memory.was_overwritten(state):
+                    if not given or state.blank or probes.was_overwritten(state):
                         memory.restart(state)
                         self.provenance.wrote(part, state, self.site, Role.ADOPTED, inputs, taint=self._taint)
 
@@ -261,7 +262,7 @@ class Results:
         return {GRADIENT: f"the gradient of {given}", INPUT: f"the new value of {given}"}.get(kind, name)
 
 
-def _give_shadow(pair: Pair, state: memory.StorageState, twin_state: memory.StorageState) -> None:
+def _give_shadow(pair: Pair, state: StorageState, twin_state: StorageState) -> None:
     real, shadow = pair.real, pair.shadow
     if not pair.error.norm and twin_state.exact:
         memory.follow(real, state)

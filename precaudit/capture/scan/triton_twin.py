@@ -92,8 +92,7 @@ def mixed(words):  # type: ignore[no-untyped-def]
 @triton.jit
 def add_row(bits, by_column, row_sum):  # type: ignore[no-untyped-def]
     """Add a row of 16 or 32 bits each to the sums of its 64-bit words. Each goes to its place in one."""
-    width: tl.constexpr = bits.dtype.primitive_bitwidth
-    places = tl.arange(0, bits.shape[0]) % (64 // width) * width
+    places = tl.arange(0, bits.shape[0]) * bits.dtype.primitive_bitwidth % 64
     parts = (bits.to(tl.uint64) << places.to(tl.uint64)).to(tl.int64, bitcast=True)
     tl.store(row_sum, tl.sum(parts))
     return by_column + parts

@@ -15,8 +15,8 @@ from torch import Tensor
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.levels import Levels, Quantiser, attach, format_between, view
 from precaudit.capture.shadow.losses import losses_of, relative_error, share
-from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.numerics.formats import format_of
 from precaudit.records.graph import Node, Role
 from precaudit.records.ops import Site

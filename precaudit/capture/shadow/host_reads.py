@@ -14,7 +14,7 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.intercept.sites import calling_frame, user_frame
 from precaudit.capture.scan import whole
-from precaudit.capture.shadow import memory, ties
+from precaudit.capture.shadow import memory, probes, ties
 from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.shadow.reach import Reach, reach
 from precaudit.capture.shadow.source import End, positions
@@ -80,7 +80,7 @@ class HostReads:
             state = provenance.touch(tensor)
             if state.blank or state.node is None:
                 return
-            memory.guard(state)
+            probes.guard(state)
         state = provenance.read(tensor, site)
         writer = provenance.builder.node(state.node)
         steered, role = provenance.steers(site), writer.role if writer else None

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from precaudit.capture.record.builder import Flushed, TraceBuilder
-from precaudit.capture.shadow import memory
-from precaudit.capture.shadow.memory import ShadowMemory, StorageState
+from precaudit.capture.shadow import memory, probes
+from precaudit.capture.shadow.memory import ShadowMemory
+from precaudit.capture.shadow.storage import StorageState
 from precaudit.records.graph import Node, Role, Taint
 from precaudit.records.ops import OpRecord, Site
 from precaudit.records.values import Kind, Observation
@@ -94,7 +95,7 @@ class LateChecks:
         with self.builder.staging:
             for state, look in due.items():
                 before, state.look = state.look, None
-                if not state.pending and (words := memory.comb(state)) is not None:
+                if not state.pending and (words := probes.comb(state)) is not None:
                     look.found, state.look = self.builder.staging.take(words), look
                     self.builder.staging.on_arrival(look.keep)
                     if before is not None and look.writer is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from precaudit.capture.shadow import memory
 from precaudit.capture.shadow.losses import integer_format
-from precaudit.capture.shadow.memory import StorageState
+from precaudit.capture.shadow.storage import StorageState, whole_storage
 from precaudit.numerics.formats import FP8_E4M3, FP8_E5M2
 from precaudit.records.ops import Site
 
@@ -48,7 +48,7 @@ def attach(tensor: Tensor, state: StorageState, levels: Levels, before: Levels |
     """Give the values that were just written their levels. `before` are those of the rest of the storage."""
     data = levels.unrounded
     if not levels.packed:
-        whole = memory.whole_storage(state, tensor.dtype)
+        whole = whole_storage(state, tensor.dtype)
         if memory.covers(tensor, state):
             data = torch.empty_like(whole, dtype=torch.float64)
         else:

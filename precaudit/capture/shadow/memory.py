@@ -1,11 +1,8 @@
 """Shadow memory. A storage has one fp64 shadow, and a tensor's shadow is the same view of that."""
 
-import ctypes
 import math
-import sys
 import weakref
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,127 +10,13 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.devices.streams import Devices
+from precaudit.capture.shadow import probes
+from precaudit.capture.shadow.storage import Buffer, Layout, StorageState, layout_of, whole_storage
 from precaudit.rules.call import is_inexact, wide_dtype
 from precaudit.rules.sampling import is_dense
 
-_PROBED_WHOLE = 2048
-"""Storages up to this many bytes are compared whole on each use; larger ones in three places."""
-_SPOT = 64
-_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
-"""The address space as one array. A slice of it is the quickest way to read a storage's bytes."""
 _HOST = torch.device("cpu")
-_PROBED_WORDS = 32
-"""On a device, so many words of a larger storage are compared."""
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _LARGE = 1 << 20
-_COLUMNS = 251
-_BAND = 256
-"""Rows that a checksum adds up at once, so that each thread reads one stretch of memory."""
-
-
-class Layout(NamedTuple):
-    """How a tensor lies in its storage, but for its offset.
-
-    Every op needs those of its tensors, so its plan keeps them. Where none is given, it is looked up.
-    """
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_dense: bool
-    is_plain: bool
-    """It is neither complex nor a negated view."""
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    is_plain = not (tensor.dtype.is_complex or tensor.is_neg())
-    return Layout(tuple(tensor.shape), tensor.stride(), is_dense(tensor), is_plain)
-
-
-class _Buffer:
-    """A storage's shadow, dense and of any shape. A cast shares its input's until one is written."""
-
-    __slots__ = ("data", "is_away", "layout", "users")
-
-    def __init__(self, data: Tensor, is_away: bool = False, layout: Layout | None = None) -> None:
-        self.data, self.layout = data, layout
-        """Most tensors are read as they were made. If they have this layout, `data` is their shadow."""
-        self.is_away = is_away
-        """It belongs to a device's storage, and waits on the host for want of room."""
-        self.users = 0
-
-    def move(self, device: torch.device, *, away: bool) -> None:
-        self.data, self.is_away = self.data.to(device), away
-
-    @property
-    def flat(self) -> Tensor:
-        return self.data.as_strided((self.data.numel(),), (1,))
-
-
-class StorageState:
-    """What is known about one storage. It dies with the storage."""
-
-    __slots__ = (
-        "blank",
-        "buffer",
-        "dtype",
-        "exact",
-        "guard",
-        "guarded",
-        "levels",
-        "look",
-        "lost",
-        "nbytes",
-        "node",
-        "on_cpu",
-        "opaque",
-        "parameter",
-        "partly_written",
-        "pending",
-        "probe",
-        "ref",
-        "taint",
-        "whole",
-        "widened",
-    )
-
-    def __init__(self, ref: "weakref.ref[Any]", dtype: torch.dtype, nbytes: int, on_cpu: bool) -> None:
-        self.ref, self.dtype, self.nbytes, self.on_cpu = ref, dtype, nbytes, on_cpu
-        self.buffer: _Buffer | None = None
-        self.exact = True
-        """The shadow equals the real values, so it need not exist."""
-        self.node: int | None = None
-        """The node that wrote it last."""
-        self.taint = 0
-        self.whole: Any = None
-        """The error of all its elements, if it was large enough to be scanned."""
-        self.levels: Any = None
-        """If it holds quantised values, what they would be without rounding."""
-        self.blank = False
-        """Allocated, and not yet written by any op."""
-        self.partly_written = False
-        """Allocated, and since then written only in parts, so some elements may still have no values."""
-        self.opaque = False
-        """A kernel's private result, for which the rule computes no shadow."""
-        self.parameter = False
-        self.widened = False
-        """Its values were once converted for an op, and not kept."""
-        self.pending: list[Any] = []
-        """Collectives that are still writing to it."""
-        self.probe: bytes | None = None
-        self.look: Any = None
-        """On a device, what stands for the `probe`."""
-        self.lost: Any = None
-        """The site at which its shadow was given up, until the next op reads it."""
-        self.guarded = False
-        """Code outside torch can reach the memory, so every element is checked on each use."""
-        self.guard: Tensor | None = None
-
-    def hold(self, buffer: _Buffer | None) -> None:
-        if self.buffer is not None:
-            self.buffer.users -= 1
-        if buffer is not None:
-            buffer.users += 1
-        self.buffer = buffer
 
 
 class ShadowMemory:
@@ -163,7 +46,7 @@ class ShadowMemory:
             if not state.on_cpu:
                 self.devices.meet(tensor.device)
         if not state.guarded and not storage.resizable():
-            guard(state)  # NumPy or a mapped file shares it
+            probes.guard(state)  # NumPy or a mapped file shares it
         return state
 
     def _forget(self, key: int, _: object) -> None:
@@ -258,7 +141,7 @@ def store(
     if not (owned and values.stride() == layout.strides and values.device == device and not values.is_neg()):
         flat = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), device)
         values = flat.as_strided(layout.shape, layout.strides).copy_(values)
-    state.hold(_Buffer(values, on_host and not state.on_cpu, layout))
+    state.hold(Buffer(values, on_host and not state.on_cpu, layout))
     state.dtype, state.exact = tensor.dtype, False
 
 
@@ -290,9 +173,9 @@ def share_storage(state: StorageState, source: StorageState, device: torch.devic
     assert source.buffer is not None
     data = source.buffer.data
     if source.buffer.is_away:
-        state.hold(_Buffer(data.clone(), not state.on_cpu))
+        state.hold(Buffer(data.clone(), not state.on_cpu))
     else:
-        state.hold(source.buffer if data.device == device else _Buffer(data.to(device)))
+        state.hold(source.buffer if data.device == device else Buffer(data.to(device)))
     state.dtype, state.exact = source.dtype, False
 
 
@@ -330,80 +213,6 @@ def restart(state: StorageState) -> None:
     state.exact = True
 
 
-def guard(state: StorageState) -> None:
-    """Check every element on each use from now on."""
-    if not state.guarded:
-        state.guarded = True
-        state.guard = _checksum(state) if state.node is not None else None
-
-
-def remember(state: StorageState) -> None:
-    """Note the real bytes as they are now, to notice a later write that bypasses the dispatcher."""
-    state.probe, state.look = _probe(state), None
-    if state.guarded:
-        state.guard = _checksum(state)
-
-
-def was_overwritten(state: StorageState) -> bool:
-    if state.probe is not None and state.probe != _probe(state):
-        return True
-    now = _checksum(state) if state.guard is not None else None
-    return now is not None and state.guard is not None and not torch.equal(now, state.guard)
-
-
-def whole_storage(state: StorageState, dtype: torch.dtype) -> Tensor:
-    storage: Any = state.ref()
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(
-        storage, 0, (state.nbytes // dtype.itemsize,), (1,)
-    )
-
-
-def comb(state: StorageState) -> Tensor | None:
-    """A view of a small storage, or of evenly spaced words of a large one. None if it is gone or resized."""
-    storage, n = state.ref(), state.nbytes
-    if storage is None or not n or storage.nbytes() != n:
-        return None
-    word, count, step = _probed_words(n)
-    return torch.empty(0, dtype=word, device=storage.device).set_(storage, 0, (count,), (step,))
-
-
-@lru_cache(maxsize=4096)
-def _probed_words(nbytes: int) -> tuple[torch.dtype, int, int]:
-    """The dtype, the number and the distance of a comb's words."""
-    if nbytes > _PROBED_WHOLE:
-        return torch.int64, _PROBED_WORDS, (nbytes // 8 - 1) // (_PROBED_WORDS - 1)
-    word = next(word for word in _WORDS if nbytes % word.itemsize == 0)
-    return word, nbytes // word.itemsize, 1
-
-
-def _checksum(state: StorageState) -> Tensor | None:
-    if state.exact and state.buffer is None and state.nbytes > 64 * _LARGE:
-        return None  # a large data set that is read a slice at a time has no shadow to go stale
-    if state.nbytes <= _PROBED_WHOLE and state.on_cpu:
-        return None
-    # Wrapping sums of a prime number of columns: one pass, which sees any one change and nearly any move.
-    words = whole_storage(state, torch.int64)
-    rows = words.shape[0] // _COLUMNS * _COLUMNS
-    rest = whole_storage(state, torch.uint8)[rows * 8 :]
-    bulk = rows - rows % (_BAND * _COLUMNS)
-    sums = words[bulk:rows].view(-1, _COLUMNS).sum(0)
-    if bulk:
-        sums += words[:bulk].view(-1, _BAND, _COLUMNS).sum(1).sum(0)
-    return torch.cat([sums.view(torch.uint8), rest])
-
-
-def _probe(state: StorageState) -> bytes | None:
-    storage: Any = state.ref()
-    n = state.nbytes
-    if not n or not state.on_cpu:
-        return None
-    start = storage.data_ptr()
-    if n <= _PROBED_WHOLE:
-        return _MEMORY[start : start + n]
-    middle, end = start + n // 2, start + n
-    return _MEMORY[start : start + _SPOT] + _MEMORY[middle : middle + _SPOT] + _MEMORY[end - _SPOT : end]
-
-
 @cache
 def _element(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
@@ -414,23 +223,23 @@ def _widened(state: StorageState, on_host: bool) -> Tensor:
     return allocation.copy(real.cpu() if on_host else real, wide_dtype(state.dtype))
 
 
-def _buffer(tensor: Tensor, state: StorageState, on_host: bool, layout: Layout) -> _Buffer:
+def _buffer(tensor: Tensor, state: StorageState, on_host: bool, layout: Layout) -> Buffer:
     """The whole storage's shadow, on the tensor's device or else `on_host`."""
     buffer, away = state.buffer, on_host and not state.on_cpu
     if buffer is None:
         state.hold(buffer := _laid_out(_widened(state, away), away, layout))
         if state.guarded and state.guard is None:
-            state.guard = _checksum(state)
+            state.guard = probes.checksum(state)
     if buffer.is_away is not away:
         buffer.move(_HOST if away else tensor.device, away=away)
     return buffer
 
 
-def _laid_out(flat: Tensor, is_away: bool, layout: Layout) -> _Buffer:
+def _laid_out(flat: Tensor, is_away: bool, layout: Layout) -> Buffer:
     """A new shadow in the layout in which it is likely to be read again, which then needs no view."""
     if layout.is_plain and layout.is_dense and math.prod(layout.shape) == flat.shape[0]:
-        return _Buffer(flat.as_strided(layout.shape, layout.strides), is_away, layout)
-    return _Buffer(flat, is_away)
+        return Buffer(flat.as_strided(layout.shape, layout.strides), is_away, layout)
+    return Buffer(flat, is_away)
 
 
 def _view(data: Tensor, tensor: Tensor, layout: Layout) -> Tensor:
@@ -456,4 +265,4 @@ def _refit(state: StorageState, nbytes: int) -> None:
             restart(state)
             return
         data[: len(old)] = old[: len(data)]
-        state.hold(None if state.exact else _Buffer(data, state.buffer.is_away))
+        state.hold(None if state.exact else Buffer(data, state.buffer.is_away))

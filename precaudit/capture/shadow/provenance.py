@@ -9,11 +9,12 @@ from torch import Tensor
 from precaudit.capture.record.builder import TraceBuilder
 from precaudit.capture.scan.batches import Pending
 from precaudit.capture.scan.summaries import Summaries
-from precaudit.capture.shadow import memory
+from precaudit.capture.shadow import memory, probes
 from precaudit.capture.shadow.late_checks import OVERWRITTEN, LateChecks
-from precaudit.capture.shadow.memory import Layout, ShadowMemory, StorageState
+from precaudit.capture.shadow.memory import ShadowMemory
 from precaudit.capture.shadow.packed import PackedTensors
 from precaudit.capture.shadow.room import Room
+from precaudit.capture.shadow.storage import Layout, StorageState, whole_storage
 from precaudit.errors import Unsupported
 from precaudit.numerics.formats import dtype_name
 from precaudit.records.graph import Argument, Node, Role, Taint
@@ -69,7 +70,7 @@ class Provenance:
             pass
         elif (
             state.blank
-            or memory.was_overwritten(state)
+            or probes.was_overwritten(state)
             or (not state.on_cpu and self.late_checks.was_overwritten(state, site))
         ):
             memory.restart(state)
@@ -117,7 +118,7 @@ class Provenance:
         state.taint, state.whole, state.lost = taint, None, None
         state.blank = state.opaque = False
         if not self.own_only:
-            memory.remember(state)
+            probes.remember(state)
             if not state.on_cpu:
                 self.late_checks.written(state)
         return key
@@ -186,7 +187,7 @@ class Provenance:
             and state.nbytes <= _LARGEST_SOURCE
             and not sparse.is_part(tensor)
         ):
-            whole = memory.whole_storage(state, tensor.dtype)
+            whole = whole_storage(state, tensor.dtype)
         site = altered(site, op="source")
         label = self.labels.get(state, "out")
         key = self.wrote(whole, state, site, Role.SOURCE, (), output=label, returned=self.read_behind(site))
@@ -196,7 +197,7 @@ class Provenance:
             value = self.summaries.summarise(whole, self.resident(whole, state), identity=True, bag=True)
             stored = None
             if not whole.is_contiguous() and memory.covers(whole, state):
-                stored = self.summaries.fingerprint(memory.whole_storage(state, tensor.dtype))
+                stored = self.summaries.fingerprint(whole_storage(state, tensor.dtype))
             self.builder.add_observation(Kind.SOURCE, "", site, partial(_source, value, stored), node=key)
 
 

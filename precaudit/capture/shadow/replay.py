@@ -10,8 +10,8 @@ from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.measure import reference
 from precaudit.capture.shadow import memory, ties
-from precaudit.capture.shadow.memory import StorageState
 from precaudit.capture.shadow.room import Room
+from precaudit.capture.shadow.storage import StorageState, layout_of
 from precaudit.rules import decisions, domains
 from precaudit.rules.call import Call, is_inexact, tensors_in
 from precaudit.rules.registry import Results, Rule, Unsupported
@@ -24,7 +24,7 @@ class Operands:
         op = call.op
         self.on_cpu = all(tensor.is_cpu for tensor in call.tensors())
         self.nbytes = sum(tensor.nbytes for tensor in call.tensors())
-        self.places, self.layouts = call.places(), list(map(memory.layout_of, call.tensors()))
+        self.places, self.layouts = call.places(), list(map(layout_of, call.tensors()))
         self.changed: list[int] = []
         self.restartable: list[int] = []
         """Running statistics on a device. The op gets copies, so that it can be tried again."""
@@ -50,7 +50,7 @@ class Returns:
     def __init__(self, results: Results) -> None:
         self.on_cpu = all(real.is_cpu for real in results.values())
         self.nbytes = sum(real.nbytes for real in results.values())
-        self.layouts = {name: memory.layout_of(real) for name, real in results.items()}
+        self.layouts = {name: layout_of(real) for name, real in results.items()}
         self.is_large = list(results) == ["out"] and allocation.is_worth_ours(results["out"])
 
 

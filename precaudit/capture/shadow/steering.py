@@ -22,9 +22,9 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
-from precaudit.capture.shadow import memory, ties
-from precaudit.capture.shadow.memory import StorageState
+from precaudit.capture.shadow import memory, probes, ties
 from precaudit.capture.shadow.provenance import Provenance
+from precaudit.capture.shadow.storage import StorageState, whole_storage
 from precaudit.records.graph import Role
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, is_inexact, tensors_in
@@ -45,7 +45,7 @@ def overwrite(provenance: Provenance, state: StorageState) -> None:
     """Replace a storage's real values with its shadow's, rounded to their format."""
     if state.exact or state.buffer is None or state.pending:
         return
-    real = memory.whole_storage(state, state.dtype)
+    real = whole_storage(state, state.dtype)
     real.copy_(memory.shadow(real, state))
     if not state.dtype.is_floating_point:
         memory.restart(state)
@@ -54,7 +54,7 @@ def overwrite(provenance: Provenance, state: StorageState) -> None:
 
 def _changed(provenance: Provenance, state: StorageState) -> None:
     """Or the write would be taken for a foreign kernel's."""
-    memory.remember(state)
+    probes.remember(state)
     if not state.on_cpu:
         provenance.late_checks.written(state)
 
