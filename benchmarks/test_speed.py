@@ -122,6 +122,48 @@ def test_a_long_generation(figure, tmp_path):
         figure(what, timed(use) / tracing, 1, "x tracing")
 
 
+def test_sweep(benchmark, figure):
+    """Beside the four traces that it is made of."""
+    workload = vision()
+    model, images = workload.model.eval(), workload.batch["pixel_values"]
+
+    @torch.no_grad()
+    def traces():
+        for mode in ("fp32", "tf32", "fp16", "bf16"):
+            with precaudit.precision(mode), precaudit.trace(model, quiet=True):
+                model(images)
+
+    swept, traced = against(benchmark, lambda: str(precaudit.sweep(model, images)), traces, rounds=2)
+    figure(f"`sweep` of ResNet-50, which takes {swept:.0f} s", swept / traced, 1.5, "x its traces")
+
+
+SCRIPT = """
+import os, torch, transformers
+torch.manual_seed(0)
+kernel = os.environ.get("KERNEL", "sdpa")
+model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation=kernel)
+ids, optimizer = torch.randint(50257, (2, 128)), torch.optim.AdamW(model.parameters(), 1e-6)
+for _ in range(3):
+    optimizer.zero_grad()
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+"""
+
+
+def test_diff(figure, tmp_path):
+    """Beside the two scripts, each run as it is and in fp64."""
+    (tmp_path / "plain.py").write_text(SCRIPT)
+    (tmp_path / "double.py").write_text(SCRIPT.replace("=kernel)", "=kernel).double()"))
+
+    def python(*words):
+        command = [sys.executable, *words]
+        return timed(lambda: subprocess.run(command, cwd=tmp_path, check=True, capture_output=True))
+
+    floor = 2 * (python("plain.py") + python("double.py"))
+    took = python("-m", "precaudit", "diff", "plain.py", "KERNEL=eager plain.py")
+    figure(f"`diff` of three AdamW steps of distilgpt2, which takes {took:.0f} s", took / floor, 1.5, "F")
+
+
 def step_times(workload, steps):
     """Of one trace. Each step has a new batch, since what a region has settled may not hold for the next."""
     times = []

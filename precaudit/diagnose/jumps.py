@@ -28,7 +28,7 @@ def largest_jump(trace: TraceRecord) -> Jump | None:
             before = max(op.own.rel, flow.arriving(op.node))
             if 0 < CLEAR_JUMP * before < op.total.rel:
                 nearby = (flow.nodes[key].site.op for key in (op.node, *flow.ancestors(op.node, 2)))
-                kinked = any(name.endswith(KINKED) for name in nearby)
+                kinked = any(name in KINKED for name in nearby)
                 # A kink changes a few elements, which the samples of the next ops may miss.
                 if kinked or flow.effect_in_use(op.node).carried > 2 * before:
                     jumps.append(Jump(op, before, op.total.rel, kinked))

@@ -25,13 +25,10 @@ DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from t
 NO_FP64 = "its device has no fp64, so nothing on that device is checked; trace the same code on the CPU"
 GRADIENTS_UNSEEN = "DeepSpeed kept the gradients where they could not be read, so they cannot be compared"
 IN_A_GRAPH = "the kernels of a CUDA graph run out of sight, so nothing in it is checked; trace without graphs"
-KINKED = (
-    "threshold_backward",
-    "hardtanh_backward",
-    "leaky_relu_backward",
-    "max_pool2d_with_indices_backward",
-)
-"""The gradients of functions with a corner."""
+_WITH_A_CORNER = """threshold hardtanh leaky_relu elu hardswish hardsigmoid hardshrink softshrink
+    _prelu_kernel rrelu_with_noise max_pool2d_with_indices"""
+KINKED = frozenset(("aten.sgn", *(f"aten.{name}_backward" for name in _WITH_A_CORNER.split())))
+"""The gradients of functions with a corner. `sgn` is that of `abs`."""
 
 
 def is_a_launch(op: str) -> bool:

@@ -71,14 +71,14 @@ def test_an_fp8_product_follows_its_results_scale(request):
 class WrongInOneElement(TorchDispatchMode):
     """Beneath the tracer, it stands for a fault in one of torch's own kernels."""
 
-    def __init__(self, op=torch.ops.aten.sin.default, by=2.0):
+    def __init__(self, op=torch.ops.aten.sin.default, by=2.0, at=777_777):
         super().__init__()
-        self.op, self.by = op, by
+        self.op, self.by, self.at = op, by, at
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
-        if func is self.op and out.dtype is torch.float32 and out.numel() > 777_777:
-            out.view(-1)[777_777] += self.by
+        if func is self.op and out.dtype is torch.float32 and out.numel() > self.at:
+            out.view(-1)[self.at] += self.by
         return out
 
 
@@ -130,6 +130,42 @@ def test_a_wrong_element_that_hardly_moves_the_results_is_no_rounding(op):
     found = precaudit.compare(relu_step(nullcontext()), relu_step(fault))
     assert (found.verdict, found.origin.op) == ("undetermined", f"aten.{op}")
     assert "jumps in a few elements" in found.summary and "exhaustive=True" in str(found)
+
+
+def test_a_faulty_kernel_that_serves_both_runs_is_no_rounding():
+    def run(at):
+        torch.manual_seed(0)
+        x = torch.randn(1024, 1024).cuda()
+        with WrongInOneElement(at=at), precaudit.trace(quiet=True) as traced:
+            precaudit.watch("y", (x / 3).sin())
+        return traced
+
+    found = precaudit.compare(run(777_777), run(555_555))
+    assert (found.verdict, found.origin.op) == ("undetermined", "aten.sin")
+
+
+KINKS = {
+    "hardswish": torch.nn.functional.hardswish,
+    "selu": torch.selu,
+    "abs": torch.abs,
+    "signed root": lambda x: x.sign() * (x.abs() + 1e-8).sqrt(),
+    "clamp": lambda x: x.clamp(min=0),
+    "max": lambda x: x.view(128, -1, 4).max(2, keepdim=True).values.expand(-1, -1, 4).flatten(1),
+}
+
+
+@pytest.mark.parametrize("kink", KINKS)
+def test_choices_that_bf16_flips_are_no_fault(kink):
+    def run(seed, narrow):
+        torch.manual_seed(seed)
+        layer, x, y = torch.nn.Linear(64, 256).cuda(), torch.randn(128, 64).cuda() * 3, torch.randn(128, 256)
+        with precaudit.trace(layer, quiet=True) as traced:
+            with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
+                hidden = KINKS[kink](layer(x))
+            (hidden * y.cuda()).sum().backward()
+        return traced
+
+    assert {precaudit.compare(run(seed, False), run(seed, True)).verdict for seed in range(3)} <= {*ROUNDING}
 
 
 def test_an_input_on_the_other_side_of_a_kink_is_no_fault():

@@ -86,7 +86,7 @@ class OwnError:
                 self.ledger.staging.wait()
             growth.cleared = not whole.exceeds(scanned, given, growth.floor)
             self._grown = self._grown or not growth.cleared
-        elif self.setup.is_kinked:
+        elif self.setup.may_jump:
             with suppress(torch.OutOfMemoryError):
                 growth.own = self.ledger.scanner.scan(real, self._exact[name])
         return scanned

@@ -18,6 +18,9 @@ MOST_SENT = 1 << 17
 _WIDEST = (torch.float64, torch.complex128)
 _JOINED = (torch.float32, torch.float16, torch.bfloat16)
 """Not fp64: a vectorised loop and its tail can differ in the last bit, which would look like an error."""
+_SINGULAR = frozenset(
+    f"aten.{name}" for name in ("log", "log2", "log10", "reciprocal", "rsqrt", "sign", "sqrt")
+)
 _ROWS = 6
 """About how many a sample has: the operands, the result, the shadow, the reference and its scale."""
 
@@ -32,8 +35,8 @@ class Setup:
         self.is_optional = "output_mask" in call.op.names or bool(rule.outputs)
         """Its reference may leave out a result."""
         self.written = rule.written(call)
-        self.is_kinked = call.op.base.endswith(KINKED) and not self.written
-        """One input on the other side of zero makes its error jump, which is common in a healthy run."""
+        self.may_jump = not self.written and _is_singular(call)
+        """Its error jumps in healthy runs too, so on a GPU every element's own error is found in advance."""
         self.pieces = () if exact else reference.pieces(call, rule, exhaustive)
         self.cuts = [_fitted_cuts(call, piece) for piece in self.pieces]
         self.on_cpu = all(tensor.is_cpu for tensor in results.values() or call.tensors())
@@ -92,6 +95,13 @@ class Targets:
         lengths = [target.length for target in self.by_name.values()]
         self.nbytes = _ROWS * torch.float64.itemsize * sum(lengths) if setup.on_cpu else 0
         """That a waiting measurement holds. A GPU's copies are counted by the staging."""
+
+
+def _is_singular(call: Call) -> bool:
+    """Whether one input near zero, or on the other side of a corner, can have any effect on its result."""
+    if call.op.name == "aten.div":
+        return isinstance(call["other"], Tensor) and call["other"].numel() > 1
+    return call.op.name in KINKED or call.op.name in _SINGULAR
 
 
 def _fitted_cuts(call: Call, piece: Piece) -> dict[str, Take]:

@@ -126,10 +126,10 @@ UNEXPLAINED = Message(
     "its results are off by {ours:.1e}, and the other run's by {theirs:.1e}",
     "Measure every element of its ops.",
 )
-LONE_JUMP = Message(
+UNCHECKED_JUMP = Message(
     Doubt.UNEXPLAINED,
     "the error of run {run} jumps in a few elements of one op, which its sample does not hold",
-    "it grows {times:,.0f} times there and not in the other run, so the kernel may be wrong in them",
+    "it grows {times:,.0f} times there: the op may amplify rounding, or be wrong in those elements",
     "Measure every element of its ops.",
 )
 WRONG_KERNEL = Message(

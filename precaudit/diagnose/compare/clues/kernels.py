@@ -15,9 +15,17 @@ from precaudit.diagnose.faults import Fault, faults
 from precaudit.diagnose.findings import findings
 from precaudit.diagnose.findings.kernels import describe
 from precaudit.diagnose.jumps import CLEAR_JUMP
-from precaudit.numerics.formats import FP64
+from precaudit.numerics.formats import FP64, find_format
 from precaudit.records.graph import Node, Role, Taint
-from precaudit.records.ops import COMPILED_GRAPH, DRAWN_FROM, KINKED, OTHER_PATH, RAN_EAGERLY, UNKNOWN_TORCH
+from precaudit.records.ops import (
+    COMPILED_GRAPH,
+    DRAWN_FROM,
+    KINKED,
+    OTHER_PATH,
+    RAN_EAGERLY,
+    UNKNOWN_TORCH,
+    Phase,
+)
 from precaudit.records.soundness import is_wrong_in_small_elements, working_format
 
 _USUAL = 64
@@ -92,7 +100,7 @@ class OuterTerms:
             if _NEGLIGIBLE * way.error >= min(fault.error, 1):
                 said = describe(fault, way.run.node(ref))
                 return Clue(messages.SUSPECT_KERNEL, Origin.at(way.run, ref), run=way.run, seen=said)
-        clues = (check(*pair) for check in (_lone_jump, _unexplained) for pair in self.ways)
+        clues = (check(*pair) for check in (_unchecked_jump, _unexplained) for pair in self.ways)
         return next(filter(None, clues), None)
 
     def _unshared(self) -> Iterator[tuple[Way, Ref, Fault]]:
@@ -137,27 +145,40 @@ def _similar(x: Fault, y: Fault) -> bool:
     return x.site.module == y.site.module and max(x.error, y.error) <= _ALIKE * min(x.error, y.error)
 
 
-def _lone_jump(way: Way, other: Way) -> Clue | None:
-    """An error that jumped outside an op's sample, on a GPU, where that is seen too late to look closer.
-
-    An op that only amplifies the rounding of its inputs does so in both runs.
-    """
+def _unchecked_jump(way: Way, other: Way) -> Clue | None:
+    """An error that jumped outside an op's sample, on a GPU, where that is seen too late to look closer."""
     if _ALIKE * way.error < other.error:  # then the gap is the other run's, whatever happened in this one
         return None
-    theirs: dict[tuple[str, ...], float] = defaultdict(lambda: 1.0)
+    # An adaptive optimizer divides by gradients near zero, so its error jumps in healthy runs too.
+    usual: dict[str, float] = defaultdict(lambda: 1.0)
     for _, node in other.run.nodes():
-        if node.jump:
-            theirs[_where(node)] = max(theirs[_where(node)], node.jump)
+        if node.jump and node.site.phase is Phase.OPTIMIZER:
+            usual[_formula(node)] = max(usual[_formula(node)], node.jump)
     for ref in sorted(way.cone):
         node = way.run.node(ref)
-        if node.unexplained and node.jump > CLEAR_JUMP * theirs[_where(node)]:
-            return Clue(messages.LONE_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
+        if not node.unexplained:
+            continue
+        allowed = CLEAR_JUMP * (usual[_formula(node)] if node.site.phase is Phase.OPTIMIZER else 1)
+        if node.jump > allowed and not _follows_a_flip(way.run, ref):
+            return Clue(messages.UNCHECKED_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
     return None
 
 
-def _where(node: Node) -> tuple[str, ...]:
-    """The other run may have the same op at another line, or for a whole list of tensors."""
-    return node.site.op.removeprefix("aten.").removeprefix("_foreach_"), node.site.module, node.site.phase
+def _formula(node: Node) -> str:
+    """The other run's optimizer may have the same op for one tensor, or for a list of them."""
+    return node.site.op.replace("_foreach_", "")
+
+
+def _follows_a_flip(run: Run, ref: Ref) -> bool:
+    """Whether the shadow chose otherwise in this op, or in the indices and masks that it was given."""
+    todo, seen = [ref], {ref}
+    while todo:
+        if run.node(todo[-1]).flips:
+            return True
+        discrete = {given for given in run.inputs(todo.pop()) if find_format(run.node(given).dtype) is None}
+        todo += discrete - seen
+        seen |= discrete
+    return False
 
 
 def _unexplained(way: Way, other: Way) -> Clue | None:
@@ -173,7 +194,7 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
     nodes = {ref: run.node(ref) for ref in sorted(way.cone)}
     has_a_cause = any(node.site.place in places or node.remeasured for node in nodes.values())
     for ref, node in nodes.items():
-        if node.site.op.endswith(KINKED):
+        if node.site.op in KINKED:
             break  # from here on, one input on the other side of zero explains a large error
         # A finding elsewhere does not account for a jump. It may be what the next op made of that.
         if node.unexplained and node.site.place not in places:

@@ -65,7 +65,7 @@ def may_flip(run: Run, refs: set[Ref], slack: float) -> bool:
     elements = 0
     for ref in refs & run.derived:
         node = run.node(ref)
-        if node.role is Role.DECISION or node.site.op.endswith(KINKED) or programs.op_name(node) in _STEPWISE:
+        if node.role is Role.DECISION or node.site.op in KINKED or programs.op_name(node) in _STEPWISE:
             elements += max(math.prod(run.node(read).shape) for read in (ref, *run.inputs(ref)))
     # About one element in 1/slack lies near enough to an edge, and some distributions crowd there.
     return elements * slack > _UNLIKELY
