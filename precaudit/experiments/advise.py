@@ -16,11 +16,11 @@ from precaudit.emulate.precision import autocast, phrase_for, precision
 from precaudit.emulate.tensor_cores import get_gpu
 from precaudit.errors import UsageError, describe
 from precaudit.experiments.draws import DrawsInFp32
-from precaudit.experiments.errors import relative
 from precaudit.experiments.results import Job, copied, distance, size
 from precaudit.experiments.running import LossFn, check_model
 from precaudit.experiments.search import minimal_subset
 from precaudit.experiments.suspects import Boundaries, ranked
+from precaudit.numerics.stats import relative
 from precaudit.report.progress import progress
 
 _THIN_MARGIN = 0.9

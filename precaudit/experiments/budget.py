@@ -25,9 +25,9 @@ from precaudit.emulate.precision import precision
 from precaudit.emulate.tensor_cores import get_gpu
 from precaudit.errors import UsageError
 from precaudit.experiments.draws import DrawsInFp32
-from precaudit.experiments.errors import relative
 from precaudit.experiments.results import Job, Results, copied, distance, error, size, unzip
 from precaudit.experiments.running import LossFn, check_model
+from precaudit.numerics.stats import relative
 from precaudit.records.budget import Share
 from precaudit.records.ops import OpRecord
 from precaudit.records.trace import TraceRecord

@@ -19,11 +19,6 @@ def norm(x: Tensor) -> float:
     return math.inf if math.isnan(found) else found
 
 
-def relative(error: float, size: float) -> float:
-    """`error / size`, with 0 / 0 = 0."""
-    return error / size if size else math.inf if error else 0.0
-
-
 def error_of(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
     """The elementwise error, and the reference with zeros where it is not finite, such as in a mask."""
     wide = actual.detach().to(reference.device, torch.float64)

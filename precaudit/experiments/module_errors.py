@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from precaudit import _torch
-from precaudit.experiments.errors import error_of, error_stats, norm, relative, relative_error
+from precaudit.experiments.errors import error_of, error_stats, norm, relative_error
 from precaudit.numerics.formats import FP32, get_format
-from precaudit.numerics.stats import correct_bits
+from precaudit.numerics.stats import correct_bits, relative
 from precaudit.records.ops import ErrorStats, OpRecord
 from precaudit.records.sweep import ModuleError
 

@@ -14,9 +14,10 @@ from precaudit import _torch
 from precaudit.capture.observe.models import walk
 from precaudit.emulate.precision import autocast
 from precaudit.errors import UsageError
-from precaudit.experiments.errors import error_of, norm, relative
+from precaudit.experiments.errors import error_of, norm
 from precaudit.experiments.module_errors import named_floats
 from precaudit.experiments.running import LossFn, fresh_copy, left_alone, run_model
+from precaudit.numerics.stats import relative
 
 Tensors = dict[str, Tensor]
 Results = dict[str, Tensors]

@@ -17,7 +17,7 @@ from precaudit.emulate.precision import autocast, precision
 from precaudit.emulate.tensor_cores import get_gpu
 from precaudit.errors import UsageError, describe
 from precaudit.experiments.draws import DrawsInFp32
-from precaudit.experiments.errors import error_stats, relative, relative_error
+from precaudit.experiments.errors import error_stats, relative_error
 from precaudit.experiments.module_errors import (
     OutputWatch,
     by_module,
@@ -27,6 +27,7 @@ from precaudit.experiments.module_errors import (
 )
 from precaudit.experiments.running import LossFn, check_model, fresh_copy, left_alone, run_model
 from precaudit.numerics.formats import get_format
+from precaudit.numerics.stats import relative
 from precaudit.records.ops import ErrorStats, OpRecord, Phase, Split
 from precaudit.report.progress import progress
 from precaudit.report.text import place

@@ -29,6 +29,11 @@ def ratio(top: Tensor, bottom: Tensor) -> Tensor:
     return (top / bottom).masked_fill_(top == 0, 0)
 
 
+def relative(error: float, size: float) -> float:
+    """`error / size`, with 0 / 0 = 0."""
+    return error / size if size else math.inf if error else 0.0
+
+
 def sorted_rows(rows: Tensor) -> Tensor:
     # NumPy's vectorised sort is several times faster than torch's, which also tracks indices.
     return torch.from_numpy(np.sort(_torch.as_array(rows))) if rows.is_cpu else rows.sort().values

@@ -98,8 +98,7 @@ def run_wide(call: Call, rule: Rule, results: Results, like: Tensor | None = Non
 
     With `like`, the op writes to memory of ours in that layout if it can.
     """
-    if call.op.dtypes or call.op.outs or call.op.is_pointwise:
-        call = _asking_for_fp64(call, results)
+    call = _asking_for_fp64(call, results)
     if like is not None:
         call = allocation.writing_like(call, like)
     return rule.results(call, rule.reference(call))
@@ -166,8 +165,8 @@ def _asking_for_fp64(call: Call, results: Results) -> Call:
 
 def _has_inexact_array(call: Call) -> bool:
     """Whether an operand with dimensions, which outranks numbers and integers, sets the result's dtype."""
-    for tensor in call.tensors():
-        if tensor.ndim and (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+    for tensor in call.tensors():  # noqa: SIM110  (twice as quick, and every op comes here)
+        if tensor.ndim and is_inexact(tensor):
             return True
     return False
 

@@ -60,8 +60,7 @@ class Observer:
             self.builder.find_rank()
         site = self.builder.site(what, self.locator.place())
         with self.builder.lock, _torch.unobserved():
-            if (devices := self.provenance.memory.devices).used:
-                devices.order()
+            self.provenance.memory.devices.order()
             try:
                 yield site
             except Exception as error:

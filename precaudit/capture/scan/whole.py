@@ -14,6 +14,7 @@ from torch.linalg import vector_norm
 from precaudit import _torch
 from precaudit.capture.devices.staging import SENT_WHOLE, Staging, with_room
 from precaudit.capture.scan.twins import Twins
+from precaudit.numerics.stats import relative
 from precaudit.rules.sampling import is_dense
 
 JUMP = 4
@@ -123,7 +124,7 @@ def exceeds(whole: Whole, others: Iterable[Whole], floor: float) -> bool:
 def excess(whole: Whole, others: Sequence[Whole], floor: float) -> float:
     """By what factor it `exceeds` them."""
     rel, peak = max([floor, *(each.rel for each in others)]), max([floor, *(each.peak for each in others)])
-    return max(_ratio(whole.rel, rel), _ratio(whole.peak, peak))
+    return max(relative(whole.rel, rel), relative(whole.peak, peak))
 
 
 def flattened(real: Tensor, true: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,10 +168,10 @@ def _fold(found: Whole, parts: list[Tensor]) -> None:
     low, true_low = table[:, 4:6].min(0).tolist()
     if worst > _APART:
         error = worst = math.inf
-    found.peak, found.largest, found.arrived = _ratio(worst, largest), largest, True
+    found.peak, found.largest, found.arrived = relative(worst, largest), largest, True
     # The squares of fp64 values may overflow or vanish, and then the peak has to serve for both.
     in_range = size < math.inf and (size > 0 or not largest)
-    found.rel = _ratio(error, size) if in_range else found.peak
+    found.rel = relative(error, size) if in_range else found.peak
     if not (math.isfinite(low) and math.isfinite(high)):
         found.extremes = low, high, true_low, true_high
 
@@ -188,7 +189,3 @@ def _chunks(real: Tensor, true: Tensor, length: int = _CPU_CHUNK) -> Iterable[tu
     if real.shape[0] <= length:
         return ((real, true),)
     return zip(real.split(length), true.split(length), strict=True)
-
-
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom else math.inf if top else 0.0

@@ -51,7 +51,7 @@ class ShadowMemory:
 
     def _forget(self, key: int, _: object) -> None:
         state = self._states.pop(key, None)
-        if state is not None and state.buffer is not None:
+        if state is not None:
             state.hold(None)
 
 
@@ -111,9 +111,9 @@ def writable(
     layout = layout or layout_of(tensor)
     buffer = _buffer(tensor, state, on_host, layout)
     if buffer.users > 1:
-        state.hold(
-            buffer := _laid_out(allocation.copy(buffer.flat, buffer.data.dtype), buffer.is_away, layout)
-        )
+        copy = allocation.copy(buffer.flat, buffer.data.dtype)
+        buffer = _laid_out(copy, buffer.is_away, layout)
+        state.hold(buffer)
     state.exact = False
     return buffer.data if buffer.layout == layout else _view(buffer.data, tensor, layout)
 
@@ -189,9 +189,8 @@ def mirror(copy: Tensor, state: StorageState, source: Tensor, source_state: Stor
     )
     entire = covers(source, source_state) and source.dtype is source_state.dtype
     if entire and (source_state.buffer is not None or (source_state.parameter and torch.is_grad_enabled())):
-        _buffer(
-            source, source_state, False, layout_of(source)
-        )  # a weight is widened once, and not at every call
+        # A weight is widened once, and not at every call.
+        _buffer(source, source_state, False, layout_of(source))
         state.hold(source_state.buffer)
         state.exact, state.whole = source_state.exact, source_state.whole
     elif not source_state.exact:

@@ -9,10 +9,11 @@ from precaudit.api.sweep import LazyOutputs, Row, Sweep
 from precaudit.emulate.modes import Mode, get_modes
 from precaudit.emulate.precision import precision
 from precaudit.errors import UsageError
-from precaudit.experiments.errors import relative, relative_error
+from precaudit.experiments.errors import relative_error
 from precaudit.experiments.ops.judging import Explanation, Judge
 from precaudit.experiments.ops.problem import Problem, checked
 from precaudit.numerics.formats import BF16, FP16, FP64, TF32, get_format
+from precaudit.numerics.stats import relative
 from precaudit.records.sweep import OBSERVED
 from precaudit.report.progress import progress
 

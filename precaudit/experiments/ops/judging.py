@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.experiments.errors import error_stats, index_of, norm, relative
+from precaudit.experiments.errors import error_stats, index_of, norm
 from precaudit.experiments.ops.problem import Problem
 from precaudit.numerics.formats import BF16, FP16, FP32, FP64, Format, accumulator_for, get_format
 from precaudit.numerics.rounding import difference, round_to
-from precaudit.numerics.stats import ratio
+from precaudit.numerics.stats import ratio, relative
 from precaudit.records.ops import Bound, Split, most_by_order
 
 _CLEARLY = 2

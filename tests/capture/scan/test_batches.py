@@ -16,7 +16,7 @@ from precaudit.capture.scan.twins import Twins
 KINDS = {
     "a fingerprint": lambda s, x, true: s.fingerprint(x),
     "a start": lambda s, x, true: s.summarise(x, x, identity=True, bag=True, waves=True),
-    "a gradient": lambda s, x, true: s.summarise(x, true, weights=true.flip(()), bag=True, waves=True),
+    "a gradient": lambda s, x, true: s.summarise(x, true, weights=true.clone(), bag=True, waves=True),
     "a parameter": lambda s, x, true: s.summarise(x, true, weights=true, bag_of_shadow=True),
     "an input": lambda s, x, true: s.summarise(x, true, rows=len(x), positions=Positions.TOKENS),
     "an output": lambda s, x, true: s.summarise(x, true, rows=len(x), positions=Positions.SKETCHES),
