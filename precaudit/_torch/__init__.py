@@ -12,3 +12,4 @@ from precaudit._torch.hooking import *
 from precaudit._torch.library import *
 from precaudit._torch.modules import *
 from precaudit._torch.tensors import *
+from precaudit._torch.threads import *

@@ -20,6 +20,7 @@ from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.keep.ops import OpProgram, has_one_answer
 from precaudit.capture.keep.ops import Subject as Subject
 from precaudit.capture.measure import reference
+from precaudit.capture.measure.columns import bound_factors
 from precaudit.capture.measure.measurement import Measurement
 from precaudit.capture.measure.own_error import OwnError
 from precaudit.capture.measure.samples import Sample
@@ -83,14 +84,21 @@ def _before(subject: Subject, own: OwnError | None) -> Call | None:
 
 
 def _looks_unusual(sample: Sample) -> bool:
-    """Whether the largest error is more than a few roundings of the largest element."""
+    """Whether the error is more than a few roundings of the largest element, and may be beyond its bound."""
     if not sample.verified:
         return False
-    real, exact = _torch.as_array(sample.rows)[:2]  # at this size NumPy is several times quicker
+    rows = _torch.as_array(sample.rows)  # at this size NumPy is several times quicker
+    real, exact = rows[:2]
     size = _largest(np.abs(real))
     if not size < 1e300:  # NumPy would warn of the infinities
+        return not np.array_equal(real, exact)
+    error = np.abs(real - exact)
+    if _largest(error) <= size * reference.usual_error(sample.format):
+        return False
+    if sample.scale is None or "magnitude" not in sample.layout or "before" in sample.layout:
         return True
-    return not _largest(np.abs(real - exact)) <= size * reference.usual_error(sample.format)
+    _, _, probable = bound_factors(sample.scale.terms, sample.scale.staged, sample.format)
+    return not (error <= probable * rows[sample.layout.index("magnitude")]).all()
 
 
 def _from_copies(measurement: Measurement, layouts: list[tuple[Any, ...]]) -> OpProgram:

@@ -4,9 +4,8 @@ A function takes one tensor, and answers as for a stack of one. It gives None fo
 take, such as one with masked elements.
 """
 
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from precaudit import _torch
+from precaudit.capture.devices import host
 from precaudit.capture.scan import waves
 from precaudit.capture.scan.elements import HEAD, Scan
 from precaudit.numerics import sketch, weights
@@ -21,10 +22,9 @@ from precaudit.numerics import sketch_numba as kernels
 from precaudit.numerics.sketch import SUSPECT, WIDTH
 from precaudit.records.values import WHOLE
 
-_CHUNK = 1 << 20
-"""Elements that one thread takes at a time. It is fixed, so that no result depends on their number."""
-_THREADED_FROM = 8
-"""Chunks that are worth starting threads for. Torch's own still spin after an op, and slow a short pass."""
+_SMALLEST_CHUNK = 1 << 18
+"""Elements. A thread needs the GIL to start on a chunk, and waiting for that outweighs a smaller one."""
+_MOST_CHUNKS = 64
 _AS_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -35,7 +35,7 @@ def scan(flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...],
     wide = flat.dtype is torch.float64 and not hashed
     if before or not flat.shape[0] or not (wide or flat.dtype is torch.float32):
         return None
-    data, count = _bytes(flat), -(-flat.shape[0] // WIDTH)
+    data, count = host.view_of(flat, np.uint8), -(-flat.shape[0] // WIDTH)
     by_row, size = weights.array(sketch.BY_ROW, first + count, 2)[first:], WIDTH * flat.itemsize
     found = Scan(np.empty(0), {}, {}, [0], [0.0], None)
     if wide:
@@ -66,7 +66,7 @@ def scan(flat: Tensor, offset: int, numel: int, hashed: tuple[torch.dtype, ...],
 def digest(flat: Tensor) -> int | None:
     if not flat.shape[0]:
         return None
-    data, itemsize = _bytes(flat), flat.itemsize
+    data, itemsize = host.view_of(flat, np.uint8), flat.itemsize
     size, count = WIDTH * itemsize, -(-flat.shape[0] // WIDTH)
     return _digest(
         *_joined(_chunks(lambda i, j: kernels.word_sums(data[i * size : j * size], itemsize), count))
@@ -131,17 +131,12 @@ def _floats(tensor: Tensor) -> np.ndarray | None:
     """The elements as a vector in the same memory, if they are fp32 or fp64 and in order."""
     if tensor.dtype not in _AS_NUMPY or not tensor.is_contiguous() or tensor.is_neg():
         return None
-    return np.from_dlpack(tensor.detach()).reshape(-1)
+    return host.view_of(tensor, _AS_NUMPY[tensor.dtype])
 
 
 def _aligned(chunk: np.ndarray) -> np.ndarray:
     """Weights that are mapped from a file can start at any address, which the kernels do not expect."""
     return chunk if chunk.flags.aligned else chunk.copy()
-
-
-def _bytes(flat: Tensor) -> np.ndarray:
-    # Torch would mark the storage as shared with NumPy if it handed the array out itself.
-    return np.from_dlpack(flat.detach().as_strided(flat.shape, (1,)).view(torch.uint8))
 
 
 def _digest(rows: np.ndarray, columns: np.ndarray) -> int:
@@ -150,14 +145,13 @@ def _digest(rows: np.ndarray, columns: np.ndarray) -> int:
 
 
 def _chunks(work: Callable[[int, int], Any], rows: int, width: int = WIDTH) -> list[Any]:
-    """`work(start, stop)` for each chunk of rows. The threads end with the call, so a fork finds none."""
-    step = max(1, _CHUNK // width)
-    starts, threads = range(0, rows, step), torch.get_num_threads()
-    if len(starts) >= _THREADED_FROM and threads > 1:
-        # No thread can start while the interpreter exits, or beyond the system's limit.
-        with suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(lambda start: work(start, start + step), starts))
-    return [work(start, start + step) for start in starts]
+    """`work(start, stop)` for each chunk of rows. No result depends on the number of threads."""
+    count = min(_MOST_CHUNKS, rows * width // _SMALLEST_CHUNK)
+    if count < 2:
+        return [work(0, rows)]
+    # A power of two divides evenly among the threads of most machines.
+    step = math.ceil(rows / 2 ** int(math.log2(count)))
+    return _torch.parallel_map(lambda start: work(start, start + step), range(0, rows, step))
 
 
 def _joined(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -77,14 +77,22 @@ def shadow(
         # A slice of a large data set is converted on its own, so that the whole is never shadowed.
         a_slice = state.nbytes > _LARGE and 8 * tensor.nbytes < state.nbytes
         on_its_own = on_its_own or state.blank or a_slice or not is_inexact(tensor)
-        # Inference may never read a weight again, so it keeps the shadow only from the second time.
-        is_weight = state.parameter and state.nbytes > _LARGE and not on_its_own
-        if is_weight and not state.widened and not torch.is_grad_enabled():
-            state.widened = True
+        if state.parameter and state.nbytes > _LARGE and not on_its_own and _may_be_last_read(state):
+            state.widened += 1
             return _view(_widened(state, on_host), tensor, layout)
     if on_its_own:
         return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
     return _view(_buffer(tensor, state, on_host, layout).data, tensor, layout)
+
+
+def _may_be_last_read(weight: StorageState) -> bool:
+    """Whether to convert a weight for one op only. Forward and backward each read it once.
+
+    On the host, converting it twice is quicker than touching fresh memory. A GPU would pay with a launch.
+    """
+    if weight.on_cpu:
+        return weight.widened < 2
+    return not weight.widened and not torch.is_grad_enabled()
 
 
 def peek(tensor: Tensor, state: StorageState) -> Tensor:

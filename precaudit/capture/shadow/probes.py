@@ -1,20 +1,17 @@
 """Noticing that memory was written behind the dispatcher: by a few of its bytes, or by a checksum of all."""
 
-import ctypes
-import sys
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from precaudit.capture.devices.host import MEMORY
 from precaudit.capture.shadow.storage import StorageState, whole_storage
 
 _PROBED_WHOLE = 2048
 """Storages up to this many bytes are compared whole on each use; larger ones in three places."""
 _SPOT = 64
-_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
-"""The address space as one array. A slice of it is the quickest way to read a storage's bytes."""
 _PROBED_WORDS = 32
 """On a device, so many words of a larger storage are compared."""
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -87,6 +84,6 @@ def _probe(state: StorageState) -> bytes | None:
         return None
     start = storage.data_ptr()
     if n <= _PROBED_WHOLE:
-        return _MEMORY[start : start + n]
+        return MEMORY[start : start + n]
     middle, end = start + n // 2, start + n
-    return _MEMORY[start : start + _SPOT] + _MEMORY[middle : middle + _SPOT] + _MEMORY[end - _SPOT : end]
+    return MEMORY[start : start + _SPOT] + MEMORY[middle : middle + _SPOT] + MEMORY[end - _SPOT : end]

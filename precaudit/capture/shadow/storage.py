@@ -93,8 +93,8 @@ class StorageState:
         self.opaque = False
         """A kernel's private result, for which the rule computes no shadow."""
         self.parameter = False
-        self.widened = False
-        """Its values were once converted for an op, and not kept."""
+        self.widened = 0
+        """How often its values were converted for an op, and not kept."""
         self.pending: list[Any] = []
         """Collectives that are still writing to it."""
         self.probe: bytes | None = None

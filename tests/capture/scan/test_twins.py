@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import precaudit
+from precaudit import _torch
 from precaudit.capture.devices.staging import Staging
 from precaudit.capture.scan import summaries, twins, whole
 from precaudit.numerics import sketch
@@ -205,28 +206,28 @@ def test_a_trace_leaves_the_garbage_collector_as_it_was(enabled):
         gc.enable()
 
 
-def test_a_sketch_does_not_depend_on_the_number_of_threads(monkeypatch):
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_a_sketch_does_not_depend_on_the_number_of_threads(set_threads):
     x, found = torch.randn(SEVERAL_CHUNKS), []
     for threads in (1, 3):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        found.append(
-            asdict(
-                summaries.Summaries(twins.Twins(), Staging()).summarise(
-                    x, x.double(), identity=True, bag=True
-                )()
-            )
-        )
+        set_threads(threads)
+        made = summaries.Summaries(twins.Twins(), Staging())
+        found.append(asdict(made.summarise(x, x.double(), identity=True, bag=True)()))
     np.testing.assert_equal(*found)
 
 
-def test_a_scan_needs_no_new_thread(monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't create new thread at interpreter shutdown")
-
-    x = torch.randn(SEVERAL_CHUNKS)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert summaries.Summaries(twins.Twins(), Staging()).fingerprint(x)().digest == sketch.digest(x)
+def test_torchs_threads_share_a_pass_and_its_error_reaches_the_caller(set_threads):
+    set_threads(2)
+    order, threads = zip(*_torch.parallel_map(lambda i: (i, threading.get_ident()), range(6)), strict=True)
+    assert order == tuple(range(6)) and len(set(threads)) == 2
+    with pytest.raises(ZeroDivisionError):
+        _torch.parallel_map(lambda i: 1 / (i - 5), range(6))
 
 
 @pytest.mark.parametrize(

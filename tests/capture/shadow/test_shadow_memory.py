@@ -219,14 +219,14 @@ def test_reading_bits_as_another_dtype_is_listed():
     assert torch.equal(shadow, real.double()) and "another dtype" in reasons(run)
 
 
-def test_inference_keeps_a_weights_shadow_only_once_it_is_read_again():
+def test_a_weights_shadow_is_kept_only_once_a_second_step_reads_it():
     model, x, kept = torch.nn.Linear(1024, 512), torch.randn(3, 1024), []
     true = copy.deepcopy(model).double()(x.double())
     with torch.no_grad(), precaudit.trace(model, quiet=True) as run:
         for _ in range(3):
             assert gap(run.shadow(model(x)), true) < 1e-14
             kept.append(session.active().provenance.memory.state(model.weight).buffer is not None)
-    assert kept == [False, True, True] and not run.unaudited
+    assert kept == [False, False, True] and not run.unaudited
 
 
 def test_large_shadows_are_the_fp64_run():
