@@ -32,7 +32,9 @@ def parallel_map(work: Callable[[_Item], _Found], items: Sequence[_Item]) -> lis
 
 @cache
 def _parallel_for() -> Any:
-    """A part of torch's stable C interface. Except on Windows, a library also finds its dependencies' names."""
-    function = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
+    """A part of torch's stable C interface. Except on Windows, the extension module leads to it."""
+    function = ctypes.CDLL(
+        "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+    ).torch_parallel_for
     function.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Callback, ctypes.c_void_p]
     return function

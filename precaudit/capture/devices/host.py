@@ -1,4 +1,4 @@
-"""Reading the host's tensors by address. `Tensor.numpy` would mark a storage as one that cannot be resized."""
+"""Reading the host's tensors by address. After `Tensor.numpy`, a storage could no longer be resized."""
 
 import ctypes
 import sys

@@ -17,7 +17,7 @@ _FEWEST = 16
 """Fewer errors than this can line up with the result, or have one outlier, by chance."""
 _GROUPS, _ENOUGH = 16, 128
 """With eight elements in each group, the groups' means explain an eighth of noise, on average."""
-_MOST = 0.5
+_MOST, _NEARLY_ALL = 0.5, 0.95
 """Of the squared error."""
 
 
@@ -39,7 +39,8 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     if op.bound:
         scale = torch.maximum(scale, exact.abs())
     cancellation = float(ratio(_norm(scale), _norm(exact))) if op.bound else 1.0
-    pattern = pattern_of(error, exact, is_concentrated(error, scale), cancellation)
+    concentrated = is_concentrated(error, scale) or (op.bound is not None and _is_a_leak(error, scale))
+    pattern = pattern_of(error, exact, concentrated, cancellation)
     # A thinned sample has no neighbours, by which to tell noise from a wrong statistic of each row.
     return replace(op, pattern=replace(pattern, is_noise=pattern.is_noise and sample.step == 1))
 
@@ -95,7 +96,15 @@ def is_concentrated(error: Tensor, scale: Tensor) -> bool:
     )
     if len(relative) < 4 * _FEWEST:
         return False
-    return bool(relative.topk(len(relative) // 10).values.sum() > 0.95 * relative.sum())
+    return bool(relative.topk(len(relative) // 10).values.sum() > _NEARLY_ALL * relative.sum())
+
+
+def _is_a_leak(error: Tensor, scale: Tensor) -> bool:
+    """Whether nearly all of the error is in elements whose terms are all zero, as those under a mask.
+
+    No format has anything to round there. Winograd's convolution errs there too, but no more than elsewhere.
+    """
+    return bool((_norm(error * (scale == 0)) / _norm(error)).square() > _NEARLY_ALL)
 
 
 def _norm(values: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ import precaudit
 from precaudit import _torch
 from precaudit.capture.devices.staging import Staging
 from precaudit.capture.scan import summaries, twins, whole
-from precaudit.numerics import sketch
 
 LARGE = twins.WORTHWHILE_FROM
 SEVERAL_CHUNKS = 9 * LARGE + 3

@@ -13,20 +13,20 @@ aten = torch.ops.aten
 
 
 class Replacing(TorchDispatchMode):
-    """It lies beneath the trace, in the place of one op's 16-bit kernel."""
+    """It lies beneath the trace, in the place of one op's kernel for elements of that size."""
 
-    def __init__(self, op, kernel):
+    def __init__(self, op, kernel, itemsize=2):
         super().__init__()
-        self.op, self.kernel = op, kernel
+        self.op, self.kernel, self.itemsize = op, kernel, itemsize
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_replaced = func is self.op and args[0].element_size() == 2
+        is_replaced = func is self.op and args[0].element_size() == self.itemsize
         return (self.kernel if is_replaced else func)(*args, **(kwargs or {}))
 
 
-def against_the_sound_kernel(function, op, kernel):
+def against_the_sound_kernel(function, op, kernel, itemsize=2):
     sound = traced_call(function)
-    with Replacing(op, kernel):
+    with Replacing(op, kernel, itemsize):
         return precaudit.compare(sound, traced_call(function))
 
 
@@ -51,6 +51,37 @@ def test_an_update_that_writes_nothing():
         lambda: weights.clone().add_(gradient, alpha=-0.005), aten.add_.Tensor, lambda x, *_, **__: x
     )
     assert diff.cause == "wrong_kernel"
+
+
+LEAKS = {
+    "one element": lambda x: x.clamp_min(0).index_put_((x == x.min(),), torch.tensor(0.2)),
+    "all of them": lambda x: torch.where(x > 0, x, torch.randn_like(x) * 1e-3),
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_an_error_where_there_is_nothing_to_round(leak):
+    x = torch.randn(64, 64)
+    diff = against_the_sound_kernel(x.relu, aten.relu.default, LEAKS[leak], itemsize=4)
+    assert (diff.cause, diff.origin.op) == ("wrong_kernel", "aten.relu")
+
+
+def test_equal_faults_that_strike_other_rows_of_the_batch_do_not_cancel():
+    torch.manual_seed(0)
+    model, x, runs = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU()), torch.randn(64, 8), []
+    torch.nn.init.constant_(model[0].bias[5], -100)  # so that the true value is zero in every row
+
+    def off_in_one_element(hidden):
+        out = hidden.clamp_min(0)
+        out[3, 5] = 1
+        return out
+
+    for rows in (x, x.flip(0)):
+        with Replacing(aten.relu.default, off_in_one_element, 4), precaudit.trace(model, quiet=True) as run:
+            model.zero_grad()
+            model(rows).square().sum().backward()
+        runs.append(run)
+    assert precaudit.compare(*runs).cause == "wrong_kernel"
 
 
 @torch.library.custom_op("small_faults::short_norm", mutates_args=())

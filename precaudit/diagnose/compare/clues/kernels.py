@@ -136,9 +136,16 @@ class OuterTerms:
 
 
 def _same_error(x: Fault, y: Fault) -> bool:
-    """Equal bits give equal errors, up to the order of the fp64 sum that measures them."""
-    same_place = not (x.op and y.op) or x.op.own.worst_index == y.op.own.worst_index
-    return same_place and math.isclose(x.error, y.error, rel_tol=1e-9)
+    """Equal bits give equal errors and marks, up to the order of the fp64 sums that measure them.
+
+    The marks tell one result from another that has the same error, such as its rows in another order.
+    """
+    if x.op and y.op:
+        if x.op.own.worst_index != y.op.own.worst_index:
+            return False
+        if x.op.mark and y.op.mark and not math.isclose(x.op.mark.real, y.op.mark.real, rel_tol=1e-9):
+            return False
+    return math.isclose(x.error, y.error, rel_tol=1e-9)
 
 
 def _similar(x: Fault, y: Fault) -> bool:
