@@ -1,5 +1,6 @@
 """Dynamo and Inductor. Importing either takes a second, so that waits until a function here is called."""
 
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -168,3 +169,13 @@ GRAPH_CONTEXTS: dict[Any, str] = {
     torch._C._set_grad_enabled: "grad_mode",
 }
 """What Dynamo puts into a graph for a `with` statement."""
+
+
+def nbytes_of_results(node: Node) -> int:
+    """As Dynamo saw them, views too. A dynamic size counts as it was then, and an unknown one as zero."""
+    total = 0
+    for value in torch.utils._pytree.tree_leaves(node.meta.get("example_value")):
+        if isinstance(value, Tensor):
+            sizes = [size.node.hint or 0 if isinstance(size, torch.SymInt) else size for size in value.shape]
+            total += math.prod(sizes) * value.itemsize
+    return total

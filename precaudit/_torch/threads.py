@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_Item, _Found = TypeVar("_Item"), TypeVar("_Found")
+_Item = TypeVar("_Item")
+_Found = TypeVar("_Found")
 
 
 def parallel_map(work: Callable[[_Item], _Found], items: Sequence[_Item]) -> list[_Found]:

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import standin
@@ -15,7 +16,9 @@ from cuda_kit import (
     train,
     transformer,
 )
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precaudit
@@ -149,9 +152,62 @@ def test_a_full_device_changes_no_verdict(build, limit):
     assert found.verdict == "different_math" and found.origin.op == "aten.gelu"
 
 
+def compiled(gelu="none", *, whole=True, backend="aot_eager"):
+    torch.manual_seed(0)
+    layers = [nn.Sequential(nn.Linear(64, 64), nn.GELU(gelu)) for _ in range(6)]
+    model = nn.Sequential(*layers).cuda()
+    run = [
+        torch.compile(lambda x, part=part: part(x), backend=backend)
+        for part in ([model] if whole else layers)
+    ]
+
+    def loss(_, x):
+        for part in run:
+            x = part(x)
+        return x.square().mean()
+
+    return model, torch.randn(8192, 64).cuda(), loss
+
+
+@standin_only
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "layer by layer"])
+def test_a_compiled_step_that_fills_the_device(whole):
+    """Its kernels cannot be tried again, and its reference keeps as many activations as it does."""
+    torch.compiler.reset()
+    build = partial(compiled, whole=whole)
+    roomy, full = within("none", build), within("three quarters full", build)
+    assert not reasons(full) and any(node.fused for node in full.record.nodes.values())
+    assert [op.total.rel for op in full.ops] == pytest.approx([op.total.rel for op in roomy.ops], rel=1e-4)
+    assert precaudit.compare(roomy, full).verdict == "identical"
+
+
+@standin_only
+def test_a_wrong_compiled_gradient_that_there_is_no_room_to_judge_is_listed():
+    def too_large(graph, _):
+        return make_boxed_func(lambda *args: [g if g is None else g * 1.01 for g in graph(*args)])
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=too_large)
+    build = partial(compiled, whole=False, backend=backend)
+    roomy, full = within("none", build), within("three quarters full", build)
+    assert "miscompiled" in {finding.kind for finding in roomy.findings}
+    assert any("no memory" in reason for reason in reasons(full))
+
+
+def test_a_compiled_graph_that_refuses_hooks_on_saved_tensors():
+    def slope(x, w):
+        return torch.func.grad(lambda x: (x * w).sin().sum())(x)
+
+    torch.compiler.reset()
+    x, w = torch.randn(8).cuda(), torch.randn(8).cuda().requires_grad_()
+    with precaudit.trace(quiet=True) as run:
+        torch.compile(slope, backend="aot_eager", fullgraph=True)(x, w).sum().backward()
+    assert not reasons(run) and not run.findings
+
+
 @standin_only
 def test_shadows_leave_before_the_device_is_full():
-    """Compiled code and cuDNN allocate where no op can be tried again."""
+    """cuDNN allocates where no op can be tried again."""
     x, kept = torch.randn(1 << 16, device="cuda"), []
     gc.collect()
     capacity = torch.cuda.memory_allocated() * 4 + 200 * x.nbytes

@@ -11,6 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from precaudit import _torch
 from precaudit.capture.measure.ledger import why_unchecked
+from precaudit.capture.regions.copies import Copies
+from precaudit.capture.regions.holding import grafted, without_values
 from precaudit.capture.regions.reference import GRADIENT, Trial, gradients, key
 from precaudit.capture.regions.results import Results
 from precaudit.records.ops import Phase
@@ -38,7 +40,8 @@ class Backward:
         """For each output of the node, its position among the `differentiable` values."""
         self._inputs: list[int | None] = []
         """For each edge of the node, the position of its input."""
-        self._twins: tuple[Trial, list[Any], list[Any]] | None = None
+        self._leaves: list[Any] = []
+        self._twins: tuple[Trial, list[Any]] | None = None
         self._failure = _UNMATCHED
         self.attached = False
 
@@ -69,8 +72,26 @@ class Backward:
         own = isinstance(node, BackwardCFunction) and _torch.node_number(node) >= self._first
         return (node, number) if own else None
 
-    def follow(self, trial: Trial, leaves: list[Any], ends: list[Any]) -> None:
-        self._twins = (trial, leaves, ends) if self.attached else None
+    def with_leaves(self, inputs: list[Any]) -> list[Any]:
+        """The reference's inputs, with gradients that go to leaves which keep none of their memory alive."""
+        if not self.attached:
+            return inputs
+        inputs = inputs[:]
+        self._leaves = [None] * len(inputs)
+        for i, value in enumerate(inputs):
+            if isinstance(value, Tensor):
+                self._leaves[i] = without_values(value).requires_grad_(value.requires_grad)
+                if value.requires_grad:
+                    inputs[i] = grafted(value, self._leaves[i])
+        return inputs
+
+    def follow(self, trial: Trial, ends: list[Any]) -> None:
+        if self.attached:
+            kept: list[Any] = [None] * len(ends)
+            for position in self._ends.values():
+                if isinstance(end := ends[position], Tensor):
+                    kept[position] = grafted(without_values(end), end)
+            self._twins = trial, kept
 
     def give_up(self, reason: str) -> None:
         self._failure = reason
@@ -85,15 +106,16 @@ class Backward:
                 self.tracer.observer.advance(site)
         builder.step.backward = True
         site = replace(self.site, phase=Phase.BACKWARD, step=len(builder.steps))
-        results, cotangents = Results(self.tracer, self.reference, site, (), self.names), {}
+        results, cotangents = Results(self.tracer, self.reference, site, (), self.names), None
+        given = [grad for grad in grads if grad is not None]
         try:
             with builder.lock, _torch.unobserved():
-                results.read([grad for grad in grads if grad is not None])
-                for number, grad in enumerate(grads):
-                    if grad is not None and self._twins is not None:
-                        cotangents[number] = results.twin_of(grad)
+                results.read(given)
+                if self._twins is not None:
+                    cotangents = results.copies_of(grads)
         except Exception as error:
             self._twins, self._failure = None, why_unchecked(error)
+        results.make_way(given)
         self._pending = results, cotangents, _torch.active_modes()
         # If the node raises, autograd puts the modes back by itself.
         _torch.set_modes([mode for mode in _torch.active_modes() if mode is not self.tracer])
@@ -113,14 +135,18 @@ class Backward:
         if not _torch.keeps_graph():
             self._twins = None
 
-    def _audit(self, results: Results, given: dict[int, Tensor], grads: Sequence[Tensor | None]) -> None:
+    def _audit(self, results: Results, given: Copies, grads: Sequence[Tensor | None]) -> None:
         if self._twins is None:
             raise Unsupported(self._failure)
         if torch.is_grad_enabled():
             raise Unsupported(_TWICE)
-        trial, leaves, ends = self._twins
+        (trial, ends), leaves = self._twins, self._leaves
         cotangents, reals = {}, {}
-        for number, grad in given.items():
+        with _torch.unobserved():
+            twins_of_given = given.inputs([stretch.data() for stretch in given.stretches])
+        for number, grad in enumerate(twins_of_given):
+            if grad is None:
+                continue
             end = ends[self._ends[number]] if number in self._ends else None
             if end is None or end.shape != grad.shape:
                 raise Unsupported(_UNMATCHED)

@@ -1,6 +1,6 @@
 """Copies of a region's inputs, on which its reference can run without touching the user's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from precaudit import _torch
+from precaudit.capture.regions.holding import Held
 from precaudit.rules.registry import Unsupported
 
 NOT_DENSE = "it works on a sparse, sharded, quantised or other tensor that is not dense"
@@ -17,7 +18,7 @@ NOT_DENSE = "it works on a sparse, sharded, quantised or other tensor that is no
 class Stretch:
     """The part of one storage that some of the inputs are views of, as a flat tensor."""
 
-    data: Tensor
+    data: Held
     start: int
     positions: list[int]
 
@@ -25,7 +26,8 @@ class Stretch:
 class Copies:
     """They keep the strides of the inputs and the memory that these share: a fault may depend on either."""
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Any], copy: Callable[[Tensor], Held]) -> None:
+        self.copy = copy
         self.others = [None if isinstance(value, Tensor) else value for value in inputs]
         self.layouts: dict[int, tuple[torch.Size, tuple[int, ...], int, bool]] = {}
         sharing: dict[tuple[int, torch.dtype], list[int]] = {}
@@ -44,17 +46,13 @@ class Copies:
         for positions in sharing.values():
             start = min(self.layouts[i][2] for i in positions)
             stop = max(_end(inputs[i]) for i in positions)
-            data = inputs[positions[0]].as_strided((stop - start,), (1,), start).clone()
+            data = copy(inputs[positions[0]].as_strided((stop - start,), (1,), start))
             self.stretches.append(Stretch(data, start, positions))
-
-    def original(self, stretch: Stretch, inputs: Sequence[Any]) -> Tensor:
-        """The memory of the `inputs` that a stretch was copied from."""
-        return inputs[stretch.positions[0]].as_strided(stretch.data.shape, (1,), stretch.start)
 
     def inputs(self, memories: Sequence[Tensor] | None = None) -> list[Any]:
         """The inputs as leaves on `memories`, one for each stretch. By default these are further copies."""
         if memories is None:
-            memories = [stretch.data.clone() for stretch in self.stretches]
+            memories = [stretch.data(fresh=True) for stretch in self.stretches]
         values = list(self.others)
         for stretch, memory in zip(self.stretches, memories, strict=True):
             for i in stretch.positions:

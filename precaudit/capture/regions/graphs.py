@@ -39,6 +39,8 @@ class Graph(Reference):
         self._modules: dict[Node, str] = {}
         self._located: dict[Place, dict[Node, Place]] = {}
         self._narrowed: dict[bool, Narrowed | None] = {}
+        self.nbytes = sum(map(_torch.nbytes_of_results, _nodes(module)))
+        self.takes_hooks = not any("saved_tensors_hooks" in str(node.target) for node in _nodes(module))
         if any("c10d" in str(node.target) for node in _nodes(module)):
             self.refusal = _COLLECTIVE
         elif any(node.op == "call_module" for node in _nodes(module)) and module.state_dict():

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from precaudit.capture.devices.staging import with_room
 from precaudit.capture.measure import examine
 from precaudit.capture.regions.noise import Noise
 from precaudit.capture.regions.reference import Trial
 from precaudit.capture.scan.whole import Whole, flattened
 from precaudit.numerics.formats import BF16, FP32, FP64, Format, format_of
 from precaudit.numerics.rounding import difference
+from precaudit.numerics.stats import relative
 from precaudit.records.ops import Inside, Pattern
 from precaudit.records.soundness import as_inside, judge_region, soundness_of
 from precaudit.rules.call import is_inexact
@@ -110,7 +112,7 @@ def measure(pairs: list[Pair]) -> list[Pair]:
 
 
 def _measure(pairs: list[Pair]) -> None:
-    figures = [_figures(pair) for pair in pairs]
+    figures = [with_room(_figures, pair.real, pair.twin, pair.shadow, pair.ignored) for pair in pairs]
     gpu = next((table.device for table in figures if not table.is_cpu), None)
     # On a GPU, this is where the host waits for a region.
     tables = torch.stack([table.to(gpu) for table in figures]).tolist() if pairs else []
@@ -157,7 +159,7 @@ def settle(
         results = trial.results(noise, cotangents, in_backward=noise.in_backward)
         unsure |= noise.unsure
         for i, pair in enumerate(pairs):
-            moved = Distance(*_distance(results[pair.name], pair.twin, pair.ignored).tolist())
+            moved = Distance(*with_room(_distance, results[pair.name], pair.twin, pair.ignored).tolist())
             spreads[i] = Distance(*map(max, spreads[i], moved))
             pair.allow(spreads[i], _EXPLAINED)
         if all(pair.off.over(pair.allowed) <= 1 for pair in pairs):
@@ -188,8 +190,7 @@ def narrowest(dtypes: set[torch.dtype]) -> Format:
     return min(filter(None, map(format_of, dtypes)), key=lambda fmt: fmt.precision, default=FP64)
 
 
-def _figures(pair: Pair) -> Tensor:
-    real, twin, shadow, ignored = pair.real, pair.twin, pair.shadow, pair.ignored
+def _figures(real: Tensor, twin: Tensor, shadow: Tensor, ignored: Tensor | None) -> Tensor:
     gap = _distance(real, twin, ignored)
     if shadow is twin:
         errors = gap, torch.zeros_like(gap)
@@ -231,6 +232,4 @@ def _norms(x: Tensor, y: Tensor | None) -> Tensor:
 
 
 def _ratio(top: float, bottom: float) -> float:
-    if bottom == math.inf or not top:
-        return 0.0
-    return top / bottom if bottom else math.inf
+    return 0.0 if bottom == math.inf else relative(top, bottom)

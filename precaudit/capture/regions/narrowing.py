@@ -94,7 +94,7 @@ def _cut(module: fx.GraphModule, nodes: list[fx.Node], trial: Trial) -> Slice:
     # An op that returns several tensors may lie just before the cut.
     flat, spec = _torch.tree_flatten(values)
     with _torch.unobserved():
-        copies = Copies(flat)
+        copies = Copies(flat, trial.copies.copy)
     used = [node for node in nodes if any(user not in inside for user in node.users)]
     part = _subgraph(module, given, nodes, used)
     computed = {i for i, value in enumerate(flat) if isinstance(value, Tensor) and value.grad_fn is not None}

@@ -70,6 +70,8 @@ class Noise(_torch.QuickMode):
         try:
             with _torch.no_dispatch(), _torch.lazy_views_restored():
                 yield
+        except torch.OutOfMemoryError:
+            raise  # the region is then listed as unchecked, where doubt alone would leave no word
         except Exception:
             self.unsure = True
 

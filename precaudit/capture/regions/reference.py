@@ -42,6 +42,10 @@ class Reference:
         self.op, self.function, self.code = op, function, code
         self.written: set[int] | None = None
         """The positions of the inputs that it changes, if they are known to be the same in every call."""
+        self.nbytes = 0
+        """The most memory that the kernel can take, in its forward or its backward pass, if that is known."""
+        self.takes_hooks = False
+        """It is known to run under hooks on saved tensors, as `torch.func` does not."""
         self.hides_model = False
         """It is about to call a model, and no hook will see that."""
         self.refusal: str | None = None

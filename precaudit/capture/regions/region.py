@@ -4,7 +4,7 @@ The reference's results are called twins. A real result takes over the shadow of
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from precaudit.capture.regions.ambient import Ambient
 from precaudit.capture.regions.backward import Backward
 from precaudit.capture.regions.copies import Copies
 from precaudit.capture.regions.draws import Seeds
+from precaudit.capture.regions.holding import holding_saved_tensors
 from precaudit.capture.regions.reference import INPUT, OUTPUT, Reference, Trial, differentiable, key, named
 from precaudit.capture.regions.results import Results
 from precaudit.records.ops import IN_A_GRAPH, NO_FP64
@@ -55,8 +56,9 @@ class Region:
             state = State([*self.reference.code, *others])
             ambient = Ambient((tensor.device for tensor in self.tensors), state)
             with self.builder.lock, _torch.unobserved():
-                trial, memories = self._copy(ambient)
+                trial = self._copy(ambient)
         backward = Backward(self.tracer, self.results, self.inputs)
+        self.results.make_way(self.tensors)
         spy = Seeds()
         others = [mode for mode in _torch.active_modes() if mode is not self.tracer]
         thread = self.tracer.locator.thread
@@ -68,7 +70,7 @@ class Region:
         if self.failure is None:
             with self._attempt():
                 trial.drawn, trial.backend = spy.drawn, "inductor" if thread.inductor else "aot_eager"
-                self._audit(trial, memories, outputs, backward)
+                self._audit(trial, outputs, backward)
         if self.failure is not None:
             self.results.adopt([*outputs, *self.inputs], self.failure)
             backward.give_up(self.failure)
@@ -81,8 +83,8 @@ class Region:
         except Exception as error:
             self.failure = self.failure or why_unchecked(error).replace("its fp64 reference", "its reference")
 
-    def _copy(self, ambient: Ambient) -> tuple[Trial, list[Tensor]]:
-        """The inputs as they are now, and the memory for the reference to work on."""
+    def _copy(self, ambient: Ambient) -> Trial:
+        """The inputs as they are now."""
         if capturing():
             raise Unsupported(IN_A_GRAPH)
         self.results.read(self.tensors)
@@ -91,30 +93,39 @@ class Region:
         ambient.state.check()
         if self.tracer.devices.lack_fp64(self.tensors):
             raise Unsupported(NO_FP64)
-        copies, written = Copies(self.inputs), self.reference.written
-        memories = []
-        for stretch in copies.stretches:
-            spared = written is not None and written.isdisjoint(stretch.positions)
-            memories.append(stretch.data if spared else stretch.data.clone())
-            self.results.mirror(memories[-1], copies.original(stretch, self.inputs))
+        copies = self.results.copies_of(self.inputs)
         self._versions = {
             i: _torch.version_of(value) for i, value in enumerate(self.inputs) if _is_computed(value)
         }
         reference = self.reference
-        return Trial(lambda inputs: reference(inputs, None), copies, ambient, set()), memories
+        return Trial(lambda inputs: reference(inputs, None), copies, ambient, set())
 
-    def _audit(self, trial: Trial, memories: list[Tensor], outputs: list[Any], backward: Backward) -> None:
+    def _memories(self, copies: Copies) -> list[Tensor]:
+        """For the reference to work on: the copies, or copies of those that it may change."""
+        written, memories = self.reference.written, []
+        for stretch in copies.stretches:
+            spared = written is not None and written.isdisjoint(stretch.positions)
+            memories.append(stretch.data(fresh=not spared))
+        return memories
+
+    def _audit(self, trial: Trial, outputs: list[Any], backward: Backward) -> None:
         trial.computed = {
             i for i, version in self._versions.items() if _torch.version_of(self.inputs[i]) != version
         }
-        with _torch.unobserved():
-            leaves = trial.copies.inputs(memories)
-            states = [self.provenance.memory.state(copy) for copy in memories]
+        with self.builder.lock, _torch.unobserved():
+            memories = self._memories(trial.copies)
+            given, states = trial.copies.inputs(memories), list(map(self.provenance.memory.state, memories))
+        given = backward.with_leaves(given)
+        is_held = self.tracer.devices.used and self.reference.takes_hooks and backward.attached
         first = self.builder.next_node
         thread = self.tracer.locator.thread
         try:
-            with trial.surroundings(_torch.active_modes()), self.tracer.replaying():
-                inputs = trial.arguments(leaves)
+            with (
+                trial.surroundings(_torch.active_modes()),
+                holding_saved_tensors(self.provenance) if is_held else nullcontext(),
+                self.tracer.replaying(),
+            ):
+                inputs = trial.arguments(given)
                 cloned = self.builder.next_node
                 twins = self.reference(inputs, self.place)
         finally:
@@ -131,7 +142,7 @@ class Region:
             self.reference.written = written
         reals = {key(INPUT, i): self.inputs[i] for i in sorted(written)} | named(OUTPUT, outputs)
         self.results.take(reals, named(INPUT, inputs) | named(OUTPUT, twins), first, trial)
-        backward.follow(trial, leaves, differentiable(twins, inputs))
+        backward.follow(trial, differentiable(twins, inputs))
         if not backward.attached and not self.reference.compiled and any(map(_is_computed, outputs)):
             self.builder.unaudited(self.site, _ON_A_VIEW)
         real_of = dict(zip(map(id, [*twins, *inputs]), [*outputs, *self.inputs], strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from precaudit.capture.measure import reference as measuring
 from precaudit.capture.measure import samples
 from precaudit.capture.regions import judging
 from precaudit.capture.regions.copies import NOT_DENSE, Copies
+from precaudit.capture.regions.holding import Held
 from precaudit.capture.regions.judging import Pair
 from precaudit.capture.regions.reference import GRADIENT, INPUT, Reference, Trial
 from precaudit.capture.shadow import memory, probes
@@ -67,18 +69,29 @@ class Results:
         if self.tracer.devices.used:  # now, or what the kernel writes would seem to have been there before it
             self.provenance.late_checks.look()
 
-    def mirror(self, copy: Tensor, source: Tensor) -> None:
-        states = self.provenance.memory
-        if self.provenance.own_only:
-            states.state(copy).node = states.state(source).node
-        else:
-            memory.mirror(copy, states.state(copy), source, states.state(source))
+    def copies_of(self, values: Sequence[Any]) -> Copies:
+        """They stand for the tensors, with the same shadows."""
+        provenance, states = self.provenance, self.provenance.memory
 
-    def twin_of(self, tensor: Tensor) -> Tensor:
-        copies = Copies([tensor])
-        (stretch,) = copies.stretches
-        self.mirror(stretch.data, copies.original(stretch, [tensor]))
-        return copies.inputs([stretch.data])[0]
+        def twin_of(source: Tensor) -> Tensor:
+            copy = source.clone()
+            if provenance.own_only:
+                states.state(copy).node = states.state(source).node
+            else:
+                memory.mirror(copy, states.state(copy), source, states.state(source))
+            return copy
+
+        return Copies(
+            values, lambda source: Held(provenance, provenance.room.fit(lambda _: twin_of(source), 0))
+        )
+
+    def make_way(self, tensors: Iterable[Tensor]) -> None:
+        """For a kernel that is about to run on these. If it found no memory, it could not be tried again."""
+        if self.tracer.devices.used:
+            nbytes = sum(part.nbytes for tensor in tensors for _, part in _torch.plain_parts(tensor))
+            with self.tracer.observer.observing(self.site.op):
+                room = self.provenance.room
+                self.provenance.make_room(self.site, partial(room.keep_free, nbytes, self.reference.nbytes))
 
     def adopt(self, values: Iterable[Any], reason: str, behind: Iterable[int] = ()) -> None:
         """List the region as unchecked. The shadows of what it made restart from the real values."""
@@ -147,7 +160,7 @@ class Results:
         if not (_torch.has_memory(real) and _torch.has_memory(twin)):
             raise Unsupported(NOT_DENSE)
         state = self.provenance.read(twin, self.site)
-        shadow = self.provenance.shadow(twin, state)
+        shadow = self.provenance.resident(twin, state)
         return Pair(name, real, twin, twin if shadow is None else shadow)
 
     def _only_passed_on(self, pair: Pair, first: int) -> bool:
@@ -200,6 +213,7 @@ class Results:
                 unknown.append(pair)
         if not unknown:
             return
+        self.make_way(pair.real for pair in unknown)  # the reference now runs without the tracer
         with _torch.with_modes([]), torch.no_grad():
             unsure = judging.settle(unknown, trial, cotangents, working, is_custom=not reference.compiled)
             wrong = [pair for pair in unknown if pair.inside is Inside.DIFFERS]

@@ -25,7 +25,7 @@ from precaudit.records.values import WHOLE
 _SMALLEST_CHUNK = 1 << 18
 """Elements. A thread needs the GIL to start on a chunk, and waiting for that outweighs a smaller one."""
 _MOST_CHUNKS = 64
-_AS_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
+_AS_NUMPY: dict[torch.dtype, type[np.generic]] = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 @np.errstate(all="ignore")

@@ -189,21 +189,30 @@ def share_storage(state: StorageState, source: StorageState, device: torch.devic
 
 def mirror(copy: Tensor, state: StorageState, source: Tensor, source_state: StorageState) -> None:
     """Let a flat copy of a stretch of a storage stand for it: with the same shadow, writer and taint."""
-    state.node, state.taint, state.parameter = source_state.node, source_state.taint, source_state.parameter
-    state.blank, state.partly_written, state.levels = (
-        source_state.blank,
-        source_state.partly_written,
-        source_state.levels,
-    )
+    _inherit(state, source_state)
     entire = covers(source, source_state) and source.dtype is source_state.dtype
     if entire and (source_state.buffer is not None or (source_state.parameter and torch.is_grad_enabled())):
         # A weight is widened once, and not at every call.
-        _buffer(source, source_state, False, layout_of(source))
+        if source_state.buffer is None:
+            _buffer(source, source_state, False, layout_of(source))
         state.hold(source_state.buffer)
         state.exact, state.whole = source_state.exact, source_state.whole
     elif not source_state.exact:
         store(copy, state, shadow(source, source_state))
         state.whole = source_state.whole
+
+
+def succeed(state: StorageState, source: StorageState) -> None:
+    """Let the copy of a whole storage take its place. The shadow stays where it is."""
+    _inherit(state, source)
+    state.hold(source.buffer)
+    state.dtype, state.exact, state.whole = source.dtype, source.exact, source.whole
+    state.opaque, state.lost = source.opaque, source.lost
+
+
+def _inherit(state: StorageState, source: StorageState) -> None:
+    state.node, state.taint, state.parameter = source.node, source.taint, source.parameter
+    state.blank, state.partly_written, state.levels = source.blank, source.partly_written, source.levels
 
 
 def follow(tensor: Tensor, state: StorageState) -> None:

@@ -126,6 +126,8 @@ class Provenance:
     def give_up(self, site: Site, reason: str, *, replayed: bool = False) -> None:
         """Free all the shadows on devices. After a graph was `replayed`, no value there is known either."""
         self.builder.unaudited(site, reason)
+        if not replayed:
+            self.room.stash.give_up()
         if self.own_only:
             return
         if replayed:

@@ -5,8 +5,9 @@ back when an op reads it.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,15 +15,16 @@ import psutil
 import torch
 
 from precaudit.capture.shadow.memory import ShadowMemory
+from precaudit.capture.shadow.stash import Stash
 from precaudit.errors import Unsupported
 
 NO_ROOM = (
     "the device and the host both ran out of memory, so the shadows were dropped and restart from the real "
     "values; trace with own_only=True, which keeps none"
 )
-_FULL, _ROOMY = 3 / 4, 5 / 8
-"""When this share of a device is in use, shadows leave until the second is reached. The rest is kept free for
-what cannot be tried again: an op in place, compiled code, and cuDNN's choice of an algorithm by workspace."""
+_FULL, _MARGIN = 3 / 4, 1 / 8
+"""When this share of a device is in use, shadows leave until it is below that by the margin. The rest is kept
+free for what cannot be tried again: an op in place, and cuDNN's choice of an algorithm by workspace."""
 _LOOKS = 32
 """The device's use is looked up whenever it may have grown by one of this many parts."""
 _WIDENING = 4
@@ -37,7 +39,7 @@ Found = TypeVar("Found")
 
 class Room:
     def __init__(self, shadows: ShadowMemory) -> None:
-        self._shadows = shadows
+        self._shadows, self.stash = shadows, Stash(shadows)
         self._until_a_look = 0.0
 
     def fit(self, work: Callable[[bool], Found], nbytes: int) -> Found:
@@ -52,9 +54,12 @@ class Room:
         _require_of_the_host(_WIDENING * nbytes)
         return work(True)
 
-    def keep_free(self, nbytes: int) -> None:
-        """Call it whenever an op has made shadows, with the size of its tensors."""
-        self._until_a_look -= (1 + _WIDENING) * nbytes
+    def keep_free(self, nbytes: int, ahead: int = 0) -> None:
+        """Call it whenever an op has made shadows, with the size of its tensors.
+
+        `ahead` is the most that a kernel is about to take, which cannot be tried again.
+        """
+        self._until_a_look -= (1 + _WIDENING) * nbytes + ahead
         if self._until_a_look >= 0:
             return
         self._until_a_look = math.inf
@@ -62,37 +67,47 @@ class Room:
             if use := use_of(device):
                 allocated, limit = use
                 self._until_a_look = min(self._until_a_look, limit / _LOOKS)
-                if allocated > _FULL * limit and self.spill(device, allocated - _ROOMY * limit):
+                excess = allocated - min(_FULL * limit, limit - ahead)
+                if excess > 0 and self.spill(device, excess + _MARGIN * limit):
                     # cuBLAS and NCCL cannot use what torch's allocator keeps for itself.
                     with suppress(*_NOT_SUPPORTED):
                         torch.cuda.empty_cache()
 
     def spill(self, device: torch.device | None = None, nbytes: float = math.inf) -> bool:
-        """Free so much, from the shadows that were written first. False if there were none.
-
-        It raises `Unsupported` if the host is full too.
-        """
-        freed = 0
-        on_devices = [state for state in self._shadows.states() if not state.on_cpu]
-        allowed = _free_on_the_host()
-        for state in sorted(on_devices, key=lambda state: state.node or 0):
-            buffer = state.buffer
+        """Free so much. False if there was nothing to move, and `Unsupported` if the host is full too."""
+        freed, allowed = 0, _free_on_the_host()
+        for data, leave, is_copied in self._movable():
             if freed >= nbytes:
                 break
-            if buffer is None or buffer.is_away or device not in (None, buffer.data.device):
+            if device not in (None, data.device):
                 continue
-            freed += buffer.data.nbytes
-            if state.exact and buffer.users == 1:  # it can be made again from the real values
-                state.hold(None)
-                continue
-            allowed -= buffer.data.nbytes
+            freed += data.nbytes
+            if is_copied:
+                allowed -= data.nbytes
             if allowed < 0:
                 raise Unsupported(NO_ROOM)
             try:
-                buffer.move(torch.device("cpu"), away=True)
+                leave()
             except (MemoryError, RuntimeError) as error:
                 raise Unsupported(NO_ROOM) from error
         return freed > 0
+
+    def _movable(self) -> Iterator[tuple[torch.Tensor, Callable[[], None], bool]]:
+        """Each piece of memory, how it leaves, and whether that makes a copy on the host.
+
+        The shadows that were written first come first. The stash comes last, after its own shadows.
+        """
+        on_devices = [state for state in self._shadows.states() if not state.on_cpu]
+        for state in sorted(on_devices, key=lambda state: state.node or 0):
+            buffer = state.buffer
+            if buffer is None or buffer.is_away:
+                continue
+            if state.exact and buffer.users == 1:  # it can be made again from the real values
+                yield buffer.data, partial(state.hold, None), False
+            else:
+                yield buffer.data, partial(buffer.move, torch.device("cpu"), away=True), True
+        for data in self.stash.on_devices():
+            yield data, partial(self.stash.send_away, data), True
 
 
 def use_of(device: torch.device) -> tuple[int, float] | None:
