@@ -28,7 +28,8 @@ def parallel_map(work: Callable[[_Item], _Found], items: Sequence[_Item]) -> lis
     _parallel_for()(0, len(items), 1, _Callback(run), None)
     if errors:
         raise errors[0]
-    return [found[i] for i in range(len(items))]
+    # A signal's handler can raise before `run` has begun, and then its items are left over.
+    return [found[i] if i in found else work(item) for i, item in enumerate(items)]
 
 
 @cache
