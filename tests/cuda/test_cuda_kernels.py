@@ -194,5 +194,28 @@ def test_picking_the_worst_elements_is_no_fault():
     offset[7, 7] = 1
     with precaudit.trace(quiet=True) as run:
         (x + offset - offset)[rows]
-    (jumped,) = [node for node in run._record.nodes.values() if node.jump and node.site.op == "aten.index"]
-    assert jumped.remeasured and not jumped.unexplained
+    assert [node.jump for node in run._record.nodes.values() if node.site.op == "aten.index"] == [0]
+
+
+def test_a_wrong_element_in_a_move_is_doubted_and_then_found():
+    def run(mode):
+        torch.manual_seed(0)
+        x = torch.randn(512, 1024).cuda()
+        with mode, precaudit.trace(quiet=True) as traced:
+            precaudit.watch("y", torch.cat([x / 3, x / 7]))
+        return traced
+
+    runs = lambda: run(nullcontext()), lambda: run(WrongInOneElement(torch.ops.aten.cat.default, 1e-5))
+    found = precaudit.compare(*(make() for make in runs))
+    assert (found.verdict, found.origin.op) == ("undetermined", "aten.cat")
+    assert precaudit.check_runs(*runs).cause == "wrong_kernel"
+
+
+def test_moving_what_was_computed_in_small_parts_is_no_fault():
+    torch.manual_seed(0)
+    x, joined = torch.randn(64, 64).cuda(), torch.zeros(128, 64).cuda()
+    with precaudit.trace(quiet=True) as run:
+        joined[:64] = x + 1e4 - 1e4
+        joined[64:] = x / 3
+        joined.flip(0), (x + 1e4 - 1e4).repeat(4, 1)
+    assert not any(node.unexplained for node in run._record.nodes.values())

@@ -1,6 +1,8 @@
 """Auditing one call of an op: its shadow, its own error and its nodes. `finish` tells the whole story."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,9 +17,11 @@ from precaudit.capture.measure.own_error import LookInside, OwnError
 from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import following, memory, steering
 from precaudit.capture.shadow.host_reads import HostReads, Returned
+from precaudit.capture.shadow.late_checks import OVERWRITTEN
 from precaudit.capture.shadow.provenance import REINTERPRETED, Provenance
 from precaudit.capture.shadow.replay import Replay
 from precaudit.capture.shadow.storage import Layout, StorageState
+from precaudit.errors import Unsupported
 from precaudit.records.graph import Role, Taint
 from precaudit.records.ops import Site
 from precaudit.rules.call import Call, is_inexact
@@ -215,6 +219,8 @@ class Audit:
                 provenance.builder.unaudited(self.site, f"its reference gives no result for {name}")
         if own:
             own.finish()
+            if own.has_grown and not plan.written:
+                self._verify_inputs()
 
         keeper = provenance.builder.keeper
         if self.asked or keeper.watching:
@@ -222,6 +228,12 @@ class Audit:
             suspects.consider(keeper, self.site, keys, subject, own, bool(self.asked), self._chose_wrongly)
         if self.steered:
             self._steer_results(results, states)
+
+    def _verify_inputs(self) -> None:
+        """An error grows too if the shadow op has read stale values."""
+        verified = [self.provenance.verify(tensor, state, self.site) for tensor, state in self._inputs_read()]
+        if not all(verified):
+            raise Unsupported(OVERWRITTEN)
 
     def _leave_for_python(self, returned: Any) -> None:
         """The op has given a number or a boolean, and no tensor."""
@@ -246,7 +258,16 @@ class Audit:
 
     def _new_own(self, outcome: Outcome, results: Results) -> OwnError:
         setup = outcome.setup or outcome.new_setup(self.call, results)
+        if setup.exact and not self.exact:
+            self.given = [
+                self.provenance.error_of(tensor, state)
+                for tensor, state in self._inputs_read()
+                if not state.exact and is_inexact(tensor) and tensor.nbytes
+            ]
         return OwnError(setup, self.call, self.site, self.provenance.builder.ledger, self.look_inside)
+
+    def _inputs_read(self) -> Iterator[tuple[Tensor, StorageState]]:
+        return compress(zip(self.tensors, self.states, strict=True), self.plan.reads)
 
     def _new_replay(self) -> Replay:
         restore = None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
+from precaudit.numerics.stats import relative
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class Growth:
     floor: float
     """The unit roundoff that the op works with."""
     only_moves: bool
+    """The op only moves data, so its sample has no reference. Then every input has its error in `given`."""
     cleared: bool = False
     """It was seen as soon as the op had run, and was small."""
     remeasured: bool = False
@@ -25,20 +27,31 @@ class Growth:
     own: Whole | None = None
     """On a GPU, of an op whose error is likely to jump: a scan of every element's own error."""
 
+    def is_large(self) -> bool:
+        """Whether it is far larger than the inputs'."""
+        if self.only_moves:
+            return self._beyond_the_worst_input() > whole.JUMP
+        return whole.exceeds(self.error, self.given, self.floor)
+
     def jump(self, real: Tensor, shadow: Tensor) -> float:
         """How many times larger it is than the inputs', and than the sample with these two rows shows.
 
         It is zero unless that is far more.
         """
-        if not whole.exceeds(self.error, self.given, self.floor):
+        if not self.is_large():
             return 0.0
+        if self.only_moves:
+            return self._beyond_the_worst_input()
         times = whole.excess(self.error, [*self.given, whole.measure(real, shadow)], self.floor)
         return times if times > whole.JUMP else 0.0
 
     def is_inherited(self) -> bool:
         """Whether a jump is known to be none of the op's own, though its inputs were gone when it showed."""
-        if self.own is not None:
-            return not whole.exceeds(self.own, [], self.floor)
-        # An op that only moves data may pick the worst elements, but makes none worse.
-        worst = max((given.peak * given.largest for given in self.given), default=0.0)
-        return self.only_moves and self.error.peak * self.error.largest <= whole.JUMP * worst
+        return self.own is not None and not whole.exceeds(self.own, [], self.floor)
+
+    def _beyond_the_worst_input(self) -> float:
+        """Moving data may pick the worst elements, but makes none worse."""
+        worst = self.floor * self.error.largest
+        for given in self.given:
+            worst = max(worst, given.worst)
+        return relative(self.error.worst, worst)

@@ -49,7 +49,8 @@ class OwnError:
         self.original = _kept(call, setup) if setup.overwritten and look_inside and self.looks else call
         self.samples: list[Sample] = []
         """Those that did not wait for the flush."""
-        self._grown = False
+        self.has_grown = False
+        """A result is seen to be far less accurate than the inputs were."""
         self._shadows: dict[str, Tensor] = {}
 
     def evaluate(self, results: Results, targets: Targets, updates: bool) -> None:
@@ -72,7 +73,7 @@ class OwnError:
         """
         measurement = self.measurement
         real, target = self.results[name], measurement.targets.by_name[name]
-        scanned = self.ledger.scanner.scan(real, shadow) if target.is_sampled else None
+        scanned = self.ledger.scanner.scan(real, shadow) if target.is_sampled or self.setup.exact else None
         part = (
             None if shadow is None else measurement.take(target.select(shadow) if target.select else shadow)
         )
@@ -84,8 +85,8 @@ class OwnError:
             self._shadows[name] = shadow
             if self.ledger.staging.used and not (self.setup.on_cpu and all(map(_ARRIVED, given))):
                 self.ledger.staging.wait()
-            growth.cleared = not whole.exceeds(scanned, given, growth.floor)
-            self._grown = self._grown or not growth.cleared
+            growth.cleared = not growth.is_large()
+            self.has_grown = self.has_grown or not growth.cleared
         elif self.setup.may_jump:
             with suppress(torch.OutOfMemoryError):
                 growth.own = self.ledger.scanner.scan(real, self._exact[name])
@@ -93,14 +94,14 @@ class OwnError:
 
     def finish(self) -> None:
         """Hand the measurement or its samples to the ledger, and look closer where an error has jumped."""
-        if self.setup.waits and not self._grown:
+        if self.setup.waits and not self.has_grown:
             self.ledger.add_measurement(self.measurement)
             return
         self.samples = samples_of([self.measurement]) if self.setup.on_cpu else self._samples_with_room()
         for i, sample in enumerate(self.samples[:]):
             if sample.is_unusual:
                 self.samples[i] = sample = self._with_inside(sample)
-            if self._grown and sample.growth and sample.jump():
+            if self.has_grown and sample.growth and sample.jump():
                 # Without room, torch's own op stays unexplained, and another library's is unchecked.
                 with nullcontext() if self.setup.is_foreign else suppress(torch.OutOfMemoryError):
                     self._look_closer(sample)

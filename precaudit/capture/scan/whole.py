@@ -42,6 +42,10 @@ class Whole:
     extremes: tuple[float, ...] = ()
     """Only if a real element is not finite: the least and greatest, and then the shadow's if it has one."""
     arrived: bool = True
+    worst: float = 0.0
+    """The largest error."""
+    nbytes: int = 0
+    """Of the real tensor."""
 
 
 class Scanner:
@@ -52,7 +56,7 @@ class Scanner:
 
     def scan(self, real: Tensor, true: Tensor | None) -> Whole:
         """Without a `true` value, or if that is `real` itself, there are only extremes to find."""
-        found = Whole()
+        found = Whole(nbytes=real.nbytes)
         if true is None or true is real:
             self._find_extremes(found, flattened(real, real)[0], twice=true is real)
         elif real.is_cpu:
@@ -86,7 +90,8 @@ class Scanner:
         else:
             error, size, worst, largest = _of_finite(real, true)
         if 0 < size < math.inf and error < math.inf:
-            found.rel, found.peak, found.largest, found.arrived = error / size, worst / largest, largest, True
+            found.rel, found.peak = error / size, worst / largest
+            found.worst, found.largest, found.arrived = worst, largest, True
         else:
             _fold(found, list(starmap(figures, _chunks(*flattened(real, true)))))
 
@@ -168,7 +173,7 @@ def _fold(found: Whole, parts: list[Tensor]) -> None:
     low, true_low = table[:, 4:6].min(0).tolist()
     if worst > _APART:
         error = worst = math.inf
-    found.peak, found.largest, found.arrived = relative(worst, largest), largest, True
+    found.peak, found.worst, found.largest, found.arrived = relative(worst, largest), worst, largest, True
     # The squares of fp64 values may overflow or vanish, and then the peak has to serve for both.
     in_range = size < math.inf and (size > 0 or not largest)
     found.rel = relative(error, size) if in_range else found.peak

@@ -20,8 +20,8 @@ from precaudit.records.ops import OpRecord, Site
 from precaudit.records.values import Kind, Observation
 
 OVERWRITTEN = (
-    "it reads memory that was written behind PyTorch's dispatcher (by NumPy, Triton or an extension), "
-    "so the shadow restarts from the real values; name such a kernel's reference with register_rule"
+    "it reads memory that was written behind PyTorch's dispatcher (by NumPy, Triton, an extension or another "
+    "thread), so the shadow restarts from the real values; name such a kernel's reference with register_rule"
 )
 OUT_OF_RANGE = "its shadow has indices, lengths or probabilities that the kernel could not safely be given"
 _BOUNDARIES = (Kind.BOUNDARY, Kind.BOUNDARY_GRADIENT)

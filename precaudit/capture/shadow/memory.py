@@ -122,7 +122,7 @@ def writable(
         copy = allocation.copy(buffer.flat, buffer.data.dtype)
         buffer = _laid_out(copy, buffer.is_away, layout)
         state.hold(buffer)
-    state.exact = False
+    state.exact, state.whole = False, None
     return buffer.data if buffer.layout == layout else _view(buffer.data, tensor, layout)
 
 
@@ -150,7 +150,7 @@ def store(
         flat = allocation.empty(tensor.numel(), wide_dtype(tensor.dtype), device)
         values = flat.as_strided(layout.shape, layout.strides).copy_(values)
     state.hold(Buffer(values, on_host and not state.on_cpu, layout))
-    state.dtype, state.exact = tensor.dtype, False
+    state.dtype, state.exact, state.whole = tensor.dtype, False, None
 
 
 def share(

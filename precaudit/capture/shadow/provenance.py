@@ -9,6 +9,7 @@ from torch import Tensor
 from precaudit.capture.record.builder import TraceBuilder
 from precaudit.capture.scan.batches import Pending
 from precaudit.capture.scan.summaries import Summaries
+from precaudit.capture.scan.whole import Whole
 from precaudit.capture.shadow import memory, probes
 from precaudit.capture.shadow.late_checks import OVERWRITTEN, LateChecks
 from precaudit.capture.shadow.memory import ShadowMemory
@@ -16,12 +17,13 @@ from precaudit.capture.shadow.packed import PackedTensors
 from precaudit.capture.shadow.room import Room
 from precaudit.capture.shadow.storage import Layout, StorageState, whole_storage
 from precaudit.errors import Unsupported
-from precaudit.numerics.formats import dtype_name
+from precaudit.numerics.formats import FP32, dtype_name
 from precaudit.records.graph import Argument, Node, Role, Taint
 from precaudit.records.ops import Phase, Site
 from precaudit.records.plain import altered
 from precaudit.records.values import Kind, Value
 from precaudit.rules import sparse
+from precaudit.rules.call import is_inexact
 
 _LARGEST_SOURCE = 1 << 27
 """Of a storage with more bytes than this, only the part that is read first is summarised."""
@@ -161,6 +163,27 @@ class Provenance:
     def resident(self, tensor: Tensor, state: StorageState) -> Tensor | None:
         """The same where it is, which may be on the host."""
         return None if self.own_only else tensor if state.exact else memory.resident(tensor, state)
+
+    def error_of(self, tensor: Tensor, state: StorageState) -> Whole:
+        """A scan that covers the tensor: the last one of its storage, or else a new one."""
+        if state.whole is not None and state.whole.nbytes == state.nbytes:
+            return state.whole
+        return self.builder.ledger.scanner.scan(tensor, memory.resident(tensor, state))
+
+    def verify(self, tensor: Tensor, state: StorageState, site: Site) -> bool:
+        """Scan an input on the host again. False if it was overwritten where the probes do not look."""
+        is_known = state.exact or (state.whole is not None and state.whole.nbytes == state.nbytes)
+        has_shadow = state.buffer is not None and is_inexact(tensor) and tensor.nbytes
+        if not (is_known and state.on_cpu and has_shadow):
+            return True
+        before = 0.0 if state.exact else state.whole.worst
+        now = self.builder.ledger.scanner.scan(tensor, memory.resident(tensor, state)).worst
+        # Under `set_flush_denormal`, a subnormal may have become a zero in the shadow.
+        if not now > before + FP32.min_normal:
+            return True
+        memory.restart(state)
+        self._resync(tensor, state, site, OVERWRITTEN)
+        return False
 
     def _resync(self, tensor: Tensor, state: StorageState, site: Site, reason: str) -> None:
         if not (state.blank and self.builder.rehearsing):

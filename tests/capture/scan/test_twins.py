@@ -187,7 +187,7 @@ def test_the_compiled_error_of_every_element_equals_the_torch_one(case, last, mo
     shadow = real.double() * (1 + 1e-7)
     shadow[(-1,) * real.dim()] *= last
     assert twins.load("numba_twin").whole_error(*whole.flattened(real, shadow))
-    fast, plain = whole.Scanner(twins.Twins(), Staging()).scan(real, shadow), whole.Whole()
+    fast, plain = whole.Scanner(twins.Twins(), Staging()).scan(real, shadow), whole.Whole(nbytes=real.nbytes)
     whole._fold(plain, [whole.figures(*whole.flattened(real, shadow))])
     assert tree_leaves(astuple(fast)) == pytest.approx(
         tree_leaves(astuple(plain)), rel=1e-11, abs=0, nan_ok=True

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import threading
 
 import numpy as np
 import pytest
@@ -227,6 +228,21 @@ def test_a_weights_shadow_is_kept_only_once_a_second_step_reads_it():
             assert gap(run.shadow(model(x)), true) < 1e-14
             kept.append(session.active().provenance.memory.state(model.weight).buffer is not None)
     assert kept == [False, False, True] and not run.unaudited
+
+
+@pytest.mark.parametrize("computed", [False, True], ids=["exact", "computed"])
+def test_a_write_that_the_probes_miss_shows_in_the_next_result(computed):
+    x, weight = torch.randn(64, 128), torch.randn(128, 128)
+    with precaudit.trace(quiet=True) as run:
+        weight = weight / 3 if computed else weight
+        x @ weight
+        assert not run.unaudited
+        writer = threading.Thread(target=lambda: weight[10:30].zero_())
+        writer.start()
+        writer.join()
+        x @ weight
+        assert run.shadow(x @ weight).equal(x.double() @ weight.double())
+    assert "another thread" in reasons(run)
 
 
 def test_large_shadows_are_the_fp64_run():

@@ -166,7 +166,10 @@ def _unchecked_jump(way: Way, other: Way) -> Clue | None:
         if not node.unexplained:
             continue
         allowed = CLEAR_JUMP * (usual[_formula(node)] if node.site.phase is Phase.OPTIMIZER else 1)
-        if node.jump > allowed and not _follows_a_flip(way.run, ref):
+        # Moving data amplifies no error, so any jump there counts.
+        if (node.jump > allowed or (node.jump and node.role is Role.MOVE)) and not _follows_a_flip(
+            way.run, ref
+        ):
             return Clue(messages.UNCHECKED_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
     return None
 
@@ -204,7 +207,7 @@ def _unexplained(way: Way, other: Way) -> Clue | None:
         if node.site.op in KINKED:
             break  # from here on, one input on the other side of zero explains a large error
         # A finding elsewhere does not account for a jump. It may be what the next op made of that.
-        if node.unexplained and node.site.place not in places:
+        if node.unexplained and node.site.place not in places and not _follows_a_flip(run, ref):
             return Clue(messages.UNEXPLAINED, Origin.at(run, ref), **facts)
         op = run.ops.get(ref)
         unwatched = op is not None and op.own.sampled and node.largest is None and node.role is Role.COMPUTE
