@@ -11,7 +11,7 @@ import numpy as np
 
 from precaudit.diagnose.remember import per_trace
 from precaudit.diagnose.replays import unreal
-from precaudit.numerics.formats import FP32, accumulator_for, get_format
+from precaudit.numerics.formats import BF16, FP32, accumulator_for, get_format
 from precaudit.records.graph import Fused
 from precaudit.records.ops import Inside, OpRecord, Phase, Site
 from precaudit.records.soundness import Soundness, soundness, soundness_of, working_format
@@ -61,6 +61,18 @@ class Inputs:
             if key not in self._nodes or (key in self._ops and self._ops[key].nonfinite):
                 return True
         return False
+
+    def are_at_most_masked(self, op: OpRecord) -> bool:
+        """Whether all that is extreme in what the op read is meant to be: -inf, or the lowest float."""
+        return all(map(self._is_at_most_masked, self._nodes[op.node].inputs))
+
+    def _is_at_most_masked(self, key: int) -> bool:
+        if key not in self._nodes:
+            return False
+        if key in self._ops and (ends := self._ops[key].nonfinite):
+            return ends.low == ends.true_low == -math.inf and ends.high < FP32.max**0.5
+        size = self._size(key)
+        return size < FP32.max**0.5 or size >= BF16.max
 
 
 def saturates(op: OpRecord) -> bool:
@@ -119,7 +131,9 @@ def _nonfinite(op: OpRecord, inputs: Inputs) -> Soundness:
     # Kernels differ in which of NaN and infinity they pass on, and fp16 overflows on ordinary numbers.
     near_the_limit = not FP32.max**-0.5 < inputs.largest(op) < FP32.max**0.5
     if inputs.nonfinite(op) or near_the_limit:
-        return Soundness.SOUND
+        # A mask is no reason for a NaN, though a kernel may give one for a row that is masked throughout.
+        makes_a_nan = math.isnan(op.nonfinite.low) and not math.isnan(op.nonfinite.true_low)
+        return Soundness.DOUBTFUL if makes_a_nan and inputs.are_at_most_masked(op) else Soundness.SOUND
     # A twin runs the kernel's own algorithm, so that has left a range in which its inputs and result lie.
     # Only scaled gradients are meant to do so now and then.
     largest, has_little_range = get_format(op.dtype).max, working_format(op).emax < FP32.emax

@@ -279,7 +279,8 @@ def _rounding_explains(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format
 def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> Format | None:
     is_16_bit = given.precision < FP32.precision
     if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
-        return given if _may_be_a_narrow_sum(op, bound, pattern, given) else None
+        fits = _may_be_a_narrow_sum(op, bound, pattern, given) and not _spares_most_elements(op, given)
+        return given if fits else None
     if op.source_format and _is_cast_inside(op, bound, pattern, named := get_format(op.source_format), given):
         return named
     if not pattern.is_noise or op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
@@ -321,7 +322,15 @@ def _is_cast_inside(op: OpRecord, bound: Bound, pattern: Pattern, named: Format,
 def _may_be_a_narrow_sum(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
     """Whether rounding each partial sum to `fmt` can cause an error of this size."""
     likely = fmt.unit_roundoff * (math.sqrt(bound.terms) + pattern.cancellation)
-    return op.own.rel <= likely or _stagnates(op, bound, pattern, fmt)
+    # Among the subnormals a rounding has one size, however small the sum is.
+    typical_error = op.own.rel * op.norm / math.sqrt(max(1, math.prod(op.shape)))
+    underflows = typical_error <= math.sqrt(bound.terms) * fmt.min_subnormal
+    return op.own.rel <= likely or underflows or _stagnates(op, bound, pattern, fmt)
+
+
+def _spares_most_elements(op: OpRecord, fmt: Format) -> bool:
+    """Whether a large error leaves most elements rounded just once, which no running sum in `fmt` does."""
+    return op.own.rel > _FEW_ROUNDINGS * fmt.eps and 0 < op.own.ulp_median <= 1
 
 
 def _stagnates(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:

@@ -88,6 +88,12 @@ def _sample_groups(call: Call) -> list[Piece]:
     return [Piece({"input": cut}, {"out": cut}, {"N": length(call["N"], images)})]
 
 
+def _in_order(call: Call) -> Any:
+    """The CPU's kernel for channels last is unstable, in fp64 too."""
+    activations = [name for name in ("input", "grad_out") if name in call.args]
+    return call.replace(**{name: call[name].contiguous() for name in activations}).run()
+
+
 def _grouped(call: Call, *names: str) -> list[Any]:
     """Activations as [N, groups, channels, positions], and weights to match."""
     groups = call["group"]
@@ -130,5 +136,5 @@ register(
     Rule(_rms_forward, _sample_forward, _scale_forward, outputs=("out", None), resolve=_rms_epsilon),
 )
 register("_fused_rms_norm_backward", Rule(_rms_backward, _sample_backward, _scale_backward, GRADIENTS[:2]))
-register("native_group_norm", Rule(sample=_sample_groups, scale=_scale_groups, outputs=("out", None, None)))
-register("native_group_norm_backward", Rule(scale=_scale_groups_backward, outputs=GRADIENTS))
+register("native_group_norm", Rule(_in_order, _sample_groups, _scale_groups, outputs=("out", None, None)))
+register("native_group_norm_backward", Rule(_in_order, scale=_scale_groups_backward, outputs=GRADIENTS))

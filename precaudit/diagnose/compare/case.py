@@ -26,9 +26,11 @@ from precaudit.diagnose.compare.match.start import described, match_start
 from precaudit.diagnose.compare.match.steps import compare_step
 from precaudit.diagnose.compare.outcome import Origin
 from precaudit.diagnose.compare.rounding import Rounding
+from precaudit.numerics.formats import FP32
 from precaudit.records.comparison import Basis, Rerun
 from precaudit.records.graph import Taint
 from precaudit.records.ops import OTHER_PATH, RAN_EAGERLY
+from precaudit.records.soundness import working_format
 from precaudit.records.values import Kind
 
 _ROUNDED_BEFOREHAND = Doubt.ROUNDED_START, Doubt.ROUNDED_STATE
@@ -280,10 +282,19 @@ def _note_same_ops(a: Run, b: Run, steps: list[StepResults]) -> None:
             # An exact run, as one in fp64, shows nothing. The expressions are slow to find.
             if not min(gap.errors) or not result.gap.agrees or not gap.differs:
                 continue
+            # In fp32, the larger error is that of a less stable kernel, whose shadow may be unstable too.
+            if not _rounds_coarsely(a if gap.errors[0] > gap.errors[1] else b):
+                continue
             expressions = expressions or [programs.expressions(run, scalars=False) for run in (a, b)]
             ours = {expressions[0][ref] for ref in a.refs(result.a)}
             if ours and ours == {expressions[1][ref] for ref in b.refs(result.b)}:
                 step.results[index] = replace(result, gap=gap)
+
+
+def _rounds_coarsely(run: Run) -> bool:
+    if any(trace.rounded for trace in run.traces.values()):
+        return True
+    return any(working_format(op).precision < FP32.precision for op in run.ops.values())
 
 
 def _rounding_chose(run: Run) -> bool:

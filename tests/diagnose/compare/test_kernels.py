@@ -144,6 +144,40 @@ def test_layer_norm_s_bf16_sums_are_reduced_precision():
     assert "mainly from rounding to bf16 (reduced precision)" in " ".join(str(runs[1]).split())
 
 
+@pytest.mark.parametrize("scale", [1e-6, 1e-7])
+def test_layer_norm_s_sums_of_fp16_subnormals_are_reduced_precision(scale):
+    def run(dtype):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16))
+        x, weights = torch.randn(2, 64, 16)
+        with precaudit.trace(model, quiet=True) as traced:
+            with autocast(dtype):
+                out = model(x)
+            (out.float() * weights * scale).sum().backward()
+        return traced
+
+    assert compare(run(None), run(torch.float16)).verdict == "reduced_precision"
+
+
+def test_a_kernel_that_is_unstable_in_one_layout_computes_the_same_mathematics():
+    """GroupNorm on the CPU, in channels last, on images that are mostly background."""
+
+    def run(layout):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.GroupNorm(8, 8), torch.nn.SiLU()
+        )
+        x = torch.zeros(4, 3, 128, 128)
+        x[:, :, 20:40, 20:30] = torch.rand(4, 3, 20, 10)
+        x, target = x.to(memory_format=layout), torch.randn(4, 8, 128, 128)
+        with precaudit.trace(model.to(memory_format=layout), quiet=True) as traced:
+            (model(x) - target).square().mean().backward()
+        return traced
+
+    diff = compare(run(torch.contiguous_format), run(torch.channels_last))
+    assert diff.verdict == "reduction_order" or diff.cause == "wrong_kernel"
+
+
 def test_an_unaudited_op_on_the_way_allows_no_rounding_verdict():
     """It gets equal bits in both runs, so the shadows do agree."""
     x = data()[0]

@@ -84,6 +84,59 @@ def test_equal_faults_that_strike_other_rows_of_the_batch_do_not_cancel():
     assert precaudit.compare(*runs).cause == "wrong_kernel"
 
 
+def with_last_row_unwritten(op):
+    def kernel(*args):
+        out = op(*args)
+        out[-1] = 0
+        return out
+
+    return kernel
+
+
+ROWS = torch.arange(0, 256, 32)
+MOVES = {
+    "a large result": (aten.flip.default, lambda x: x.flip(1)),
+    "a small result": (aten.index_select.default, lambda x: x.index_select(0, ROWS)),
+    "a small input": (aten.repeat.default, lambda x: x[:4].tanh().repeat(64, 1)),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_a_kernel_that_only_moves_data(move):
+    (op, function), x = MOVES[move], torch.randn(256, 64)
+    diff = against_the_sound_kernel(lambda: function(x / 3), op, with_last_row_unwritten(op), itemsize=4)
+    assert (diff.cause, diff.origin.op) == ("wrong_kernel", str(op.overloadpacket))
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min])
+def test_a_mask_excuses_no_nan(fill):
+    def with_a_nan(*args):
+        return aten._softmax.default(*args).index_fill_(0, torch.tensor(3), torch.nan)
+
+    x, hidden = torch.randn(16, 16), torch.ones(16, 16, dtype=torch.bool).triu(1)
+    diff = against_the_sound_kernel(
+        lambda: x.masked_fill(hidden, fill).softmax(1), aten._softmax.default, with_a_nan, itemsize=4
+    )
+    assert (diff.verdict, diff.origin.op) == ("undetermined", "aten._softmax")
+
+
+def test_unwritten_channels_are_no_drift_of_a_sum():
+    def leaving_some_out(grad, *args):
+        gradients = aten.convolution_backward.default(grad, *args)
+        exact = grad.double().sum((0, 2, 3)).bfloat16()
+        return *gradients[:2], F.pad(exact[:-4], (0, 4))
+
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv2d(4, 32, 3, padding=1).bfloat16(), torch.randn(8, 4, 32, 32).bfloat16()
+    seed = torch.randn(8, 32, 32, 32).bfloat16()
+    diff = against_the_sound_kernel(
+        lambda: torch.autograd.grad(conv(x), conv.bias, seed)[0],
+        aten.convolution_backward.default,
+        leaving_some_out,
+    )
+    assert diff.verdict in ("undetermined", "different_math")
+
+
 @torch.library.custom_op("small_faults::short_norm", mutates_args=())
 def short_norm(x: torch.Tensor) -> torch.Tensor:
     values = x.numpy()
