@@ -36,6 +36,7 @@ from precaudit.capture.shadow.provenance import Provenance
 from precaudit.capture.triton.launches import TritonLaunches
 from precaudit.emulate.state import Emulation
 from precaudit.errors import UsageError
+from precaudit.records.collector import collector_slowed
 from precaudit.records.ops import IN_A_GRAPH
 from precaudit.records.reproducer.requests import DEFAULT_MB, Request
 from precaudit.records.trace import TraceRecord
@@ -127,6 +128,7 @@ class Session:
             _active = self
         with ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
+            stack.enter_context(collector_slowed())
             stack.callback(self._release)
             self.observer.locator.begin()
             torch.clear_autocast_cache()  # its weights were rounded where the shadow could not see

@@ -123,3 +123,31 @@ def test_a_trace_of_1000_steps_stays_small_and_says_so():
     assert objects[999] - objects[199] < 800 * 6  # a `Step`, and the places of its autograd nodes
     assert [step.summarised for step in run.steps] == [False] * 20 + [True] * 980
     assert len(run.ops) <= 22 * run.steps[0].ops and "summar" in repr(run)
+
+
+def test_the_collector_runs_seldom_and_still_frees_the_users_cycles():
+    class Holder:
+        pass
+
+    def collections():
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    x, usual = torch.randn(4), gc.get_threshold()
+    with precaudit.trace(quiet=True):
+        holder, before = Holder(), collections()
+        holder.cycle, alive = holder, weakref.ref(holder)
+        del holder
+        for _ in range(4000):
+            x = x.tanh()
+        assert alive() is None and collections() - before < 20
+    assert gc.get_threshold() == usual
+
+
+def test_a_threshold_that_the_user_sets_inside_a_trace_stays():
+    usual = gc.get_threshold()
+    try:
+        with precaudit.trace(quiet=True):
+            gc.set_threshold(123)
+        assert gc.get_threshold()[0] == 123
+    finally:
+        gc.set_threshold(*usual)
