@@ -112,6 +112,8 @@ class Node(Record):
     """Elements that a ranking op chose and that equal the next in rank, so that either was right."""
     wrong_choices: int = 0
     """Elements of a decision that fp64 takes otherwise on the same inputs, though they are near no edge."""
+    swallowed: bool = False
+    """Of a softmax: a row is masked throughout, by a number so low that even fp64 loses the scores in it."""
     largest: float | None = None
     """Of a sampled result: the size of its largest finite element."""
     remeasured: bool = False

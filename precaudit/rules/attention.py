@@ -190,6 +190,12 @@ def _returned(call: Call, returned: Any) -> dict[str, Any]:
     return {"real_logsumexp": returned[1], "roundoff": roundoff}
 
 
+def _top_scores(call: Call, returned: Any) -> Tensor | None:
+    """Only a bias can make them extreme."""
+    bias = call.get(*_BIASES)
+    return bias.amax(-1) if bias is not None and bias.numel() else None
+
+
 def _exposed(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
     """The efficient kernel pads its log-sum-exp with infinities. The mask is a result, to be compared."""
     stored = results.get(_LSE)
@@ -246,6 +252,7 @@ _FORWARD = Rule(
     ("out", _LSE, *[None] * 7),
     resolve=_with_mask,
     drawn=_returned,
+    top_scores=_top_scores,
     exposes=_exposed,
     follows=("mask",),
 )

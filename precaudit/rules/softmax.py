@@ -21,6 +21,10 @@ def _same_dtype(call: Call) -> Call:
     return call.replace(half_to_float=False) if call.get("half_to_float") else call
 
 
+def _top_scores(call: Call, returned: Any) -> torch.Tensor | None:
+    return call["self"].amax(call["dim"]) if call["self"].numel() else None
+
+
 def _terms(x: torch.Tensor, dim: int) -> int:
     return (x.shape[dim] if x.dim() else 1) + 8
 
@@ -90,7 +94,10 @@ def _scale_binary(call: Call, results: Results) -> dict[str, Scale]:
     return dict.fromkeys(results, Scale(16 + (size.numel() if reduction else 0), magnitude, staged=8))
 
 
-register("_softmax _safe_softmax", Rule(sample=_sample, scale=_scale_softmax, resolve=_same_dtype))
+register(
+    "_softmax _safe_softmax",
+    Rule(sample=_sample, scale=_scale_softmax, resolve=_same_dtype, top_scores=_top_scores),
+)
 register("_log_softmax", Rule(sample=_sample, scale=_scale_log_softmax, resolve=_same_dtype))
 register("_softmax_backward_data _log_softmax_backward_data", Rule(sample=_sample, scale=_scale_backward))
 register(

@@ -11,7 +11,7 @@ from precaudit import compare, load
 SINCE_FORMAT_2 = {
     *("taint", "read", "returned", "ties", "wrong_choices", "largest", "remeasured", "unexplained"),
     *("working_format", "estimate", "pattern", "inside", "narrow_accumulation", "positions", "kept"),
-    *("real_waves", "shadow_waves", "mass", "mesh", "transfers", "jump"),
+    *("real_waves", "shadow_waves", "mass", "mesh", "transfers", "jump", "swallowed"),
 }
 
 

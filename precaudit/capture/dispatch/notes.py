@@ -12,6 +12,7 @@ from precaudit.capture.record.builder import TraceBuilder
 from precaudit.numerics import sketch
 from precaudit.records.graph import Role
 from precaudit.rules import decisions
+from precaudit.rules.attention_math import SWALLOWING
 from precaudit.rules.call import Call
 from precaudit.rules.registry import Results, Rule
 
@@ -24,6 +25,9 @@ def values(
     elif output.holds_tokens:
         # A sampler's model never reads its last token. This shows that another run scores what it drew.
         builder.fill_later(key, "digest", int, sketch.digest(real))
+    elif output.weighs_scores and rule.top_scores and (tops := rule.top_scores(call, returned)) is not None:
+        lowest = tops.nan_to_num(0, 0, 0).min()
+        builder.fill_later(key, "swallowed", lambda top: float(top) < -SWALLOWING, lowest)
     divisor = rule.divisor(call, returned) if rule.divisor and returned is not None else None
     if divisor is not None:
         builder.fill_later(key, "divisor", float, divisor.clone() if isinstance(divisor, Tensor) else divisor)

@@ -150,7 +150,10 @@ class Output:
         self.is_chosen = self.role is Role.DECISION or decisions.is_rounding(op)
         self.is_ranked = self.role is not Role.DRAW and not self.is_inexact and decisions.is_ranking(op)
         self.holds_tokens = op.name == "aten.cat" and real.dtype is torch.int64 and real.dim() == 2
-        self.has_notes = self.role is Role.DRAW or self.holds_tokens or rule.divisor is not None
+        self.weighs_scores = rule.top_scores is not None and name == "out"
+        self.has_notes = (
+            self.role is Role.DRAW or self.holds_tokens or self.weighs_scores or rule.divisor is not None
+        )
 
 
 def _role(call: Call, rule: Rule, name: str, real: Tensor) -> Role:

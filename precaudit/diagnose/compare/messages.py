@@ -132,6 +132,10 @@ UNCHECKED_JUMP = Message(
     "it grows {times:,.0f} times there: the op may amplify rounding, or be wrong in those elements",
     "Measure every element of its ops.",
 )
+HIDDEN_BY_A_MASK = UNCHECKED_JUMP._replace(
+    reason="the error of run {run} jumps after a result whose huge elements, such as a mask, hide the others",
+    seen="it grows {times:,.0f} times in the next op, and only a sample of this result was checked",
+)
 WRONG_KERNEL = Message(
     "wrong_kernel",
     "in run {run}, {place} is off by more than rounding can explain",
@@ -394,6 +398,12 @@ ROOT_OF_NOISE = ILL_CONDITIONED._replace(
 )
 CANCELLED = ILL_CONDITIONED._replace(
     seen="the gap is within fp64's rounding of the values, up to {largest:.1e}, that it comes from"
+)
+SWALLOWED = Message(
+    Doubt.AMBIGUOUS,
+    "a query whose keys are all masked reaches a result, and the runs mask with different lowest floats",
+    "the mask of run {run} swallows that row's scores even in fp64, and fp16's lowest float does not",
+    "Keep such queries out of the results. After left padding, ignore the first real token's label too.",
 )
 CHAOTIC = Message(
     Doubt.AMBIGUOUS,

@@ -32,6 +32,21 @@ def test_a_cast_model_adds_up_its_gradients_in_another_order():
     assert (diff.verdict, diff.basis) == ("reduced_precision", "structure")
 
 
+def test_fp16_masks_a_query_of_fused_attention_otherwise():
+    q, k, v = torch.randn(3, 1, 2, 8, 16).half()
+    hidden = torch.ones(8, 8, dtype=torch.bool).triu()
+
+    def run(dtype):
+        def attend():
+            mask = torch.zeros(8, 8, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min)
+            return torch.nn.functional.scaled_dot_product_attention(*(t.to(dtype) for t in (q, k, v)), mask)
+
+        return traced_call(attend)
+
+    assert "all masked" in compare(run(torch.float32), run(torch.float16)).summary
+    assert compare(run(torch.float32), run(BF16)).verdict == "reduced_precision"
+
+
 @torch.no_grad()
 def test_a_bug_in_cached_decoding_is_found_at_its_module():
     def decoded(model):
@@ -59,3 +74,18 @@ def test_outputs_that_differ_only_at_padded_positions():
     ]
     diff = compare(*runs)
     assert diff.verdict == "reduction_order" and "only at padded positions" in diff.summary
+
+
+@pytest.mark.parametrize(("ignored", "verdict"), [(3, "undetermined"), (4, "reduced_precision")])
+def test_fp16_masks_a_padded_query_otherwise(ignored, verdict):
+    """After left padding, the last pad predicts the first token, and all its keys are masked."""
+    original, mask, labels = llama("eager"), torch.ones_like(TOKENS), TOKENS.clone()
+    mask[0, :3], labels[0, :ignored] = 0, -100
+
+    def run(model):
+        with precaudit.trace(model, reference=original, quiet=True) as traced:
+            model(TOKENS, attention_mask=mask, labels=labels, use_cache=False).loss.backward()
+        return traced
+
+    diff = compare(run(llama("eager")), run(llama("eager").half()))
+    assert diff.verdict == verdict and ("all masked" in diff.summary) == (ignored == 3)

@@ -30,8 +30,24 @@ the gap is about half the sum of the errors; this leaves a factor of 8 for the l
 
 
 def magnified(fork: Divergence) -> Clue | None:
-    searches = _chaotic, _noise_moved, _magnified_in_python, _saturated, _ill_conditioned
+    searches = _swallowed, _chaotic, _noise_moved, _magnified_in_python, _saturated, _ill_conditioned
     return next(filter(None, (search(fork) for search in searches)), None)
+
+
+def _swallowed(fork: Divergence) -> Clue | None:
+    """A mask adds one number to a whole row, which in exact arithmetic leaves its softmax as it is.
+
+    fp32's lowest float makes the row uniform even in the shadow, and fp16's does not.
+    """
+    if fork.changes:
+        return None
+    for side, other in (fork.sides, fork.sides[::-1]):
+        swallowing = [ref for ref in side.suspects if side.run.node(ref).swallowed]
+        theirs = list(map(other.run.node, other.suspects))
+        is_in_fp16 = any(node.dtype == "float16" for node in theirs)
+        if swallowing and is_in_fp16 and not any(node.swallowed for node in theirs):
+            return Clue(messages.SWALLOWED, Origin.at(side.run, min(swallowing)), run=side.run)
+    return None
 
 
 def _chaotic(fork: Divergence) -> Clue | None:
