@@ -25,6 +25,8 @@ DRAWN_FROM = "its draw depends on computed values, so the shadow restarts from t
 NO_FP64 = "its device has no fp64, so nothing on that device is checked; trace the same code on the CPU"
 GRADIENTS_UNSEEN = "DeepSpeed kept the gradients where they could not be read, so they cannot be compared"
 IN_A_GRAPH = "the kernels of a CUDA graph run out of sight, so nothing in it is checked; trace without graphs"
+CUSTOMARY_MASK = -1e4
+"""The mildest number that programs use for minus infinity."""
 _WITH_A_CORNER = """threshold hardtanh leaky_relu elu hardswish hardsigmoid hardshrink softshrink
     _prelu_kernel rrelu_with_noise max_pool2d_with_indices"""
 KINKED = frozenset(("aten.sgn", *(f"aten.{name}_backward" for name in _WITH_A_CORNER.split())))
@@ -206,6 +208,8 @@ class Pattern(Record):
     """It is `scaled`, by a factor below 1."""
     is_noise: bool = False
     """There are enough elements to tell, and it has neither shape, nor does it follow the result's size."""
+    beside_masks: float = 0.0
+    """If the result holds a finite mask: the largest error of the other elements, over their typical size."""
 
 
 class Inside(StrEnum):
@@ -302,7 +306,8 @@ class OpRecord(Record):
     pattern: Pattern | None = None
     inside: Inside | None = None
     with_rounded_scalars: float | None = None
-    """The larger figure of the `estimate`, if what rounding the scalar arguments does is allowed too."""
+    """The larger figure of the `estimate`, if what rounding the scalar arguments does is allowed too.
+    With a `bound`, the worst error over that and one rounding of each term."""
     on_gpu: bool = False
     """A GPU's products and scans may compute more narrowly than a CPU's. Not noted for elementwise ops,
     nor for a Triton kernel without a product in TF32."""

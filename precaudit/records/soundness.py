@@ -199,7 +199,8 @@ def is_negligible(op: OpRecord) -> bool:
     if op.site.op in _SCANS and op.bound is not None:  # its first elements count as much as its last
         return False
     typical = op.norm / math.sqrt(max(1, math.prod(op.shape)))
-    return op.own.max_abs <= 2 * get_format(op.dtype).eps * typical
+    few = 2 * get_format(op.dtype).eps
+    return op.own.max_abs <= few * typical and (op.pattern is None or op.pattern.beside_masks <= few)
 
 
 def writes_nothing(op: OpRecord) -> bool:
@@ -207,7 +208,9 @@ def writes_nothing(op: OpRecord) -> bool:
 
     Small steps make too small an error for any bound to show it. Rounding loses none of over half a ULP.
     """
-    return op.symptoms.lost > 0.9 and sum(op.own.histogram[_OVER_ONE_ULP:]) >= _NO_ACCIDENT
+    if op.symptoms.lost <= 0.9 or (op.bound and _rounds_its_scalars(op)):
+        return False
+    return sum(op.own.histogram[_OVER_ONE_ULP:]) >= _NO_ACCIDENT
 
 
 def is_wrong_in_small_elements(op: OpRecord) -> bool:
@@ -218,6 +221,8 @@ def is_wrong_in_small_elements(op: OpRecord) -> bool:
         return False  # a format accounts for them
     if op.bound is None:
         return not op.site.op.startswith("aten.")
+    if _rounds_its_scalars(op):
+        return False
     is_flushed = op.bound.worst_case * op.bound.allowed <= _given_format(op).min_normal  # as hardware may
     return op.bound.worst_case > 1 and is_negligible(op) and not is_flushed
 
@@ -243,7 +248,7 @@ def _is_within(op: OpRecord, bound: Bound | None, given: Format) -> bool:
 
 
 def _by_rounded_arguments(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> Judgement | None:
-    if op.with_rounded_scalars is not None and op.with_rounded_scalars <= 2:
+    if _rounds_its_scalars(op):
         return Judgement(Soundness.ROUNDED, min(given, FP32, key=_precision), by_scalars=True)
     in_sight = given
     if given is FP32 and is_on_tensor_cores(op.site.op, op.on_gpu):
@@ -255,6 +260,10 @@ def _by_rounded_arguments(op: OpRecord, bound: Bound, pattern: Pattern, given: F
     return (
         Judgement(Soundness.ROUNDED, in_sight) if _rounding_explains(op, bound, pattern, in_sight) else None
     )
+
+
+def _rounds_its_scalars(op: OpRecord) -> bool:
+    return op.with_rounded_scalars is not None and op.with_rounded_scalars <= 2
 
 
 def _rounding_explains(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:

@@ -28,10 +28,11 @@ def bound_factors(terms: Any, staged: Any, fmt: Format) -> tuple[Any, Any, Any]:
     """What underflow can add, and the share of the magnitude `S` that is lost at worst and probably.
 
     At worst that is `n u S` in the accumulator and one rounding of each intermediate. A partial sum of terms
-    of either sign is probably `sqrt(n)` times smaller than their scale.
+    of either sign is probably `sqrt(n)` times smaller than their scale. A term that underflows may be
+    lost whole, since `set_flush_denormal` and a CPU's bf16 instructions flush subnormals to zero.
     """
     wide = accumulator_for(fmt)
-    floor = (staged + 1) * fmt.min_subnormal + terms * wide.min_subnormal
+    floor = (staged + 1) * fmt.min_subnormal + terms * wide.min_normal
     staged = staged * (fmt.unit_roundoff if fmt is not wide else 0)
     return floor, terms * wide.unit_roundoff + staged, terms**0.5 * wide.unit_roundoff + staged * terms**-0.5
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from precaudit.capture.measure.samples import Sample
+from precaudit.numerics.formats import Format
 from precaudit.numerics.rounding import difference, round_to
 from precaudit.numerics.stats import norms, ratio
-from precaudit.records.ops import Bound, OpRecord, Pattern
+from precaudit.records.ops import CUSTOMARY_MASK, Bound, OpRecord, Pattern
 
 _ONE_ELEMENT = 4
 """One element may be this many times beyond an allowance that is meant for the typical one."""
@@ -28,7 +29,9 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     error.masked_fill_(difference(rows["real"], round_to(rows["exact"], sample.format)) == 0, 0)
     if "allowed" in rows:
         op = replace(op, estimate=_estimate(sample, error.abs(), rows["allowed"].abs()))
-    if "scalars" in rows:
+    if "scalars" in rows and op.bound:
+        op = replace(op, with_rounded_scalars=_beyond_one_rounding(error, rows, sample.format))
+    elif "scalars" in rows:
         wider = _estimate(sample, error.abs(), rows["allowed"].abs() + rows["scalars"].abs())
         op = replace(op, with_rounded_scalars=max(wider.worst_case, wider.probable))
     bound = op.bound or op.estimate
@@ -42,7 +45,8 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     concentrated = is_concentrated(error, scale) or (op.bound is not None and _is_a_leak(error, scale))
     pattern = pattern_of(error, exact, concentrated, cancellation)
     # A thinned sample has no neighbours, by which to tell noise from a wrong statistic of each row.
-    return replace(op, pattern=replace(pattern, is_noise=pattern.is_noise and sample.step == 1))
+    is_noise = pattern.is_noise and sample.step == 1
+    return replace(op, pattern=replace(pattern, is_noise=is_noise, beside_masks=_beside_masks(error, exact)))
 
 
 def pattern_of(error: Tensor, true: Tensor, concentrated: bool, cancellation: float = 1.0) -> Pattern:
@@ -61,6 +65,22 @@ def _estimate(sample: Sample, error: Tensor, allowed: Tensor) -> Bound:
     limit = _ONE_ELEMENT * float(allowed[position])
     index = tuple(map(int, sample.locate(int(position))))
     return Bound(sample.terms, float(worst), float(probable), index, limit)
+
+
+def _beyond_one_rounding(error: Tensor, rows: dict[str, Tensor], fmt: Format) -> float:
+    """Of an elementwise op. Its bound is wider than this, so wide as to pass an update that does nothing."""
+    size = rows["exact"].abs() + rows.get("magnitude", rows["exact"]).abs()
+    allowed = rows["scalars"].abs() + size * fmt.unit_roundoff + fmt.min_subnormal
+    return float((error.abs() / allowed).nan_to_num(0).max())
+
+
+def _beside_masks(error: Tensor, exact: Tensor) -> float:
+    """A mask makes up a result's norm, so that any error would look small beside it."""
+    others = exact > CUSTOMARY_MASK / 2  # a masked element has a score added to it
+    if others.all() or not others.any():
+        return 0.0
+    typical = _norm(exact[others]) / math.sqrt(others.sum())
+    return float(ratio(error[others].abs().max(), typical))
 
 
 def _cosine(error: Tensor, exact: Tensor) -> float:

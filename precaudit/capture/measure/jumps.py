@@ -7,6 +7,7 @@ from torch import Tensor
 
 from precaudit.capture.scan import whole
 from precaudit.capture.scan.whole import Whole
+from precaudit.numerics.formats import FP32
 from precaudit.numerics.stats import relative
 
 
@@ -51,7 +52,7 @@ class Growth:
 
     def _beyond_the_worst_input(self) -> float:
         """Moving data may pick the worst elements, but makes none worse."""
-        worst = self.floor * self.error.largest
+        worst = FP32.min_normal  # under `set_flush_denormal`, a shadow may have lost a subnormal
         for given in self.given:
             worst = max(worst, given.worst)
         return relative(self.error.worst, worst)

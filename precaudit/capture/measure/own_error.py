@@ -118,7 +118,7 @@ class OwnError:
         """Measure every element. Mostly the op has only amplified the error that it was given."""
         name, fmt = sampled.output, sampled.working_format
         real, rule = self.results[name], self.setup.rule
-        if not whole.exceeds(self._error_in_full(name), [], fmt.unit_roundoff):
+        if not whole.exceeds(self._error_in_full(name), [], 0 if self.setup.exact else fmt.unit_roundoff):
             return
         found = _around_worst(dict(reference.references([self._everything], rule, self.results))[name])
         terms = 0

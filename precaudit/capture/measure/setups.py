@@ -37,6 +37,8 @@ class Setup:
         self.written = rule.written(call)
         self.may_jump = not self.written and _is_singular(call)
         """Its error jumps in healthy runs too, so on a GPU every element's own error is found in advance."""
+        self.rounds_alpha = not exact and rule.elementwise and _scales_16_bits(call)
+        """A CPU rounds `alpha` to the tensors' dtype. In fp16, little may be left of a learning rate."""
         self.pieces = () if exact else reference.pieces(call, rule, exhaustive)
         self.cuts = [_fitted_cuts(call, piece) for piece in self.pieces]
         self.on_cpu = all(tensor.is_cpu for tensor in results.values() or call.tensors())
@@ -102,6 +104,10 @@ def _is_singular(call: Call) -> bool:
     if call.op.name == "aten.div":
         return isinstance(call["other"], Tensor) and call["other"].numel() > 1
     return call.op.name in KINKED or call.op.name in _SINGULAR
+
+
+def _scales_16_bits(call: Call) -> bool:
+    return "alpha" in call.args and any(tensor.itemsize == 2 for tensor in call.tensors())
 
 
 def _fitted_cuts(call: Call, piece: Piece) -> dict[str, Take]:

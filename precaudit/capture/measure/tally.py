@@ -108,7 +108,7 @@ def _records(samples: list[Sample], found: dict[str, Tensor]) -> list[OpRecord]:
             source_format=s.source_format.name if s.source_format else "",
             cancels=s.cancels,
         )
-        if s.terms or (s.scale and (worst > 1 or probable > 1)):
+        if s.terms or "scalars" in s.layout or (s.scale and (worst > 1 or probable > 1)):
             op = examined(op, s)
         records += [attributed(op) if op.pattern or s.working_format.precision < FP32.precision else op]
     return records

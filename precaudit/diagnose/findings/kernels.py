@@ -209,7 +209,9 @@ def _beyond_bound(flow: Flow, op: OpRecord, bound: Bound) -> Finding:
         f"{format_name(op)}."
     )
     severity, remedy, fmt = Severity.WARNING, _remedy(op), working_format(op)
-    if fmt.precision < min(get_format(op.dtype).precision, get_format(op.effective_format).precision):
+    if judge(op).by_scalars:
+        problem += f" It rounds its scalar arguments to {fmt.name}."
+    elif fmt.precision < min(get_format(op.dtype).precision, get_format(op.effective_format).precision):
         # The bound is for the result's format. The CPU's LayerNorm, for one, sums gradients in its input's.
         problem += f" The kernel seems to work in {fmt.name}, the format of an input."
         remedy = f"If that matters, cast its inputs to {format_name(op)} first."

@@ -5,7 +5,7 @@ import math
 from precaudit.diagnose.findings.flow import Flow, base
 from precaudit.numerics.formats import get_format
 from precaudit.records.graph import Node
-from precaudit.records.ops import OpRecord
+from precaudit.records.ops import CUSTOMARY_MASK, OpRecord
 
 _MASKING = frozenset(
     {
@@ -25,8 +25,6 @@ _MASKING = frozenset(
     | {"new_full", "scalar_tensor", "baddbmm", "log", "_log_softmax"}
 )
 _VALUES = ("value", "fill_value", "s", "other", "self", "min", "max")
-_CUSTOMARY = -1e4
-"""The mildest number that programs use for minus infinity."""
 _BEYOND_DATA = -1e30
 
 
@@ -47,7 +45,7 @@ def is_mask(flow: Flow, op: OpRecord) -> bool:
     if -math.inf < found.true_low < _BEYOND_DATA:
         return True
     nearby = (flow.nodes[key] for key in (op.node, *flow.ancestors(op.node, 4)) if key in flow.nodes)
-    if any(number <= _CUSTOMARY for node in nearby for number in _numbers(node)):
+    if any(number <= CUSTOMARY_MASK for node in nearby for number in _numbers(node)):
         return True
     return _feeds_softmax(flow, op.node) or _is_lowest_plus_a_score(op)
 

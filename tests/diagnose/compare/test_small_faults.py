@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from common import traced_call
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precaudit
@@ -51,6 +52,42 @@ def test_an_update_that_writes_nothing():
         lambda: weights.clone().add_(gradient, alpha=-0.005), aten.add_.Tensor, lambda x, *_, **__: x
     )
     assert diff.cause == "wrong_kernel"
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rate", "weight", "slope"),
+    [(torch.bfloat16, 3e-4, 1, 1), (torch.half, 1e-6, 0, 1e3), (torch.half, 1e-8, 0, 1e3)],
+    ids=["most steps are lost", "the rate is subnormal", "the rate underflows"],
+)
+def test_a_rounded_learning_rate_is_no_fault(dtype, rate, weight, slope, foreach):
+    torch.manual_seed(0)
+    start, gradient = (torch.randn(2, 1 << 20) * torch.tensor([[weight], [slope]])).to(dtype)
+
+    def run(dtype):
+        weights = nn.Parameter(start.to(dtype, copy=True))
+        weights.grad = gradient.to(dtype)
+        with precaudit.trace(nn.ParameterList([weights]), exhaustive=True, quiet=True) as traced:
+            torch.optim.SGD([weights], rate, foreach=foreach).step()
+        return traced
+
+    narrow = run(dtype)
+    assert precaudit.compare(run(torch.float32), narrow).verdict == "reduced_precision"
+    said = [str(finding) for finding in narrow.findings if finding.kind == "inaccurate_op"]
+    assert ["rounds its scalar" in text for text in said] == [True] * (dtype is torch.half)
+
+
+def test_flushed_subnormals_are_no_fault():
+    x = torch.randn(64, 64) * 1e-19
+
+    def run(flush):
+        torch.set_flush_denormal(flush)
+        try:
+            return traced_call(lambda: x @ x.T)
+        finally:
+            torch.set_flush_denormal(False)
+
+    assert precaudit.compare(run(False), run(True)).verdict in ("reduced_precision", "reduction_order")
 
 
 LEAKS = {
@@ -118,6 +155,32 @@ def test_a_mask_excuses_no_nan(fill):
         lambda: x.masked_fill(hidden, fill).softmax(1), aten._softmax.default, with_a_nan, itemsize=4
     )
     assert (diff.verdict, diff.origin.op) == ("undetermined", "aten._softmax")
+
+
+@pytest.mark.parametrize("rows", [16, 4096], ids=["measured whole", "sampled"])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_finite_mask_hides_no_fault(dtype, fill, rows):
+    def with_a_row_twice(*args):
+        out = aten.masked_fill.Scalar(*args)
+        out[-6] = out[-5]
+        return out
+
+    x, hidden = torch.randn(rows, 128).to(dtype), torch.arange(128) > 100
+
+    def run(**options):
+        return traced_call(lambda: (x / 3).masked_fill(hidden, fill).mul(1).softmax(1), **options)
+
+    def compared(**options):
+        sound = run(**options)
+        with Replacing(aten.masked_fill.Scalar, with_a_row_twice, dtype.itemsize):
+            return precaudit.compare(sound, run(**options))
+
+    diff = compared()
+    if diff.verdict == "undetermined":
+        assert diff.rerun == "exhaustive" and rows > 16
+        diff = compared(exhaustive=True)
+    assert (diff.cause, diff.origin.op) == ("wrong_kernel", "aten.masked_fill")
 
 
 def test_unwritten_channels_are_no_drift_of_a_sum():

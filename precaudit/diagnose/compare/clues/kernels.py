@@ -19,6 +19,7 @@ from precaudit.numerics.formats import FP64, find_format
 from precaudit.records.graph import Node, Role, Taint
 from precaudit.records.ops import (
     COMPILED_GRAPH,
+    CUSTOMARY_MASK,
     DRAWN_FROM,
     KINKED,
     OTHER_PATH,
@@ -100,7 +101,8 @@ class OuterTerms:
             if _NEGLIGIBLE * way.error >= min(fault.error, 1):
                 said = describe(fault, way.run.node(ref))
                 return Clue(messages.SUSPECT_KERNEL, Origin.at(way.run, ref), run=way.run, seen=said)
-        clues = (check(*pair) for check in (_unchecked_jump, _unexplained) for pair in self.ways)
+        checks = _unchecked_jump, _jump_after_a_mask, _unexplained
+        clues = (check(*pair) for check in checks for pair in self.ways)
         return next(filter(None, clues), None)
 
     def _unshared(self) -> Iterator[tuple[Way, Ref, Fault]]:
@@ -171,6 +173,22 @@ def _unchecked_jump(way: Way, other: Way) -> Clue | None:
             way.run, ref
         ):
             return Clue(messages.UNCHECKED_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
+    return None
+
+
+def _jump_after_a_mask(way: Way, other: Way) -> Clue | None:
+    """A scan shows no error below the rounding of its largest element. A fault there jumps one op later."""
+    if _ALIKE * way.error < other.error:
+        return None
+    run = way.run
+    for ref in sorted(way.cone):
+        node = run.node(ref)
+        if node.jump <= CLEAR_JUMP or node.largest is None:
+            continue
+        for given in run.inputs(ref):
+            op, largest = run.ops.get(given), run.node(given).largest or 0.0
+            if op and op.own.sampled and largest >= max(-CUSTOMARY_MASK / 2, node.largest * CLEAR_JUMP):
+                return Clue(messages.HIDDEN_BY_A_MASK, Origin.at(run, given), run=run, times=node.jump)
     return None
 
 
