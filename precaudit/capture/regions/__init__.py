@@ -4,6 +4,7 @@ A graph's reference is what Dynamo captured, before any decomposition, so it che
 Inductor.
 
 - The inputs are copied, and the kernel runs with the tracer off. Then the reference is traced on the copies.
+  Those, and what the reference saves for its backward pass, move to the host when a device is short of room.
 - A result is sound if its error against the reference's shadow is at most 2.5 times the reference's own, plus
   a few roundings. That is asked of its norm, its largest element and its part along the result.
 - Otherwise the reference runs up to seven more times under magnified noise, to see what rounding can do. Well
