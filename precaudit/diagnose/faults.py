@@ -95,6 +95,11 @@ def _squares_underflow(op: OpRecord, inputs: Inputs) -> bool:
     return _squares(op) and min(inputs.largest(op), worst) < least
 
 
+def _may_underflow_inside(op: OpRecord) -> bool:
+    """Whether the error is so tiny that a product may have underflowed, before a division by an `eps`."""
+    return op.inside is None and op.own.max_abs < math.sqrt(accumulator_for(working_format(op)).min_normal)
+
+
 def _squares(op: OpRecord) -> bool:
     return op.inside is not Inside.DIFFERS and any(word in op.site.op for word in _SQUARING)
 
@@ -111,6 +116,8 @@ def faults(trace: TraceRecord) -> dict[int, Fault]:
             continue
         if op.own.max_abs == math.inf and op.inside is None:
             judged = _nonfinite(op, inputs)
+        elif _may_underflow_inside(op):
+            judged = Soundness.DOUBTFUL
         if judged.is_suspect:
             found[op.node] = Fault(op.node, op.site, judged is Soundness.FAULTY, op.own.rel, op)
     for key, node in trace.nodes.items():

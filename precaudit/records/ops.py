@@ -307,7 +307,7 @@ class OpRecord(Record):
     inside: Inside | None = None
     with_rounded_scalars: float | None = None
     """The larger figure of the `estimate`, if what rounding the scalar arguments does is allowed too.
-    With a `bound`, the worst error over that and one rounding of each term."""
+    With a `bound`, the worst error that this leaves, in roundings of the element's terms."""
     on_gpu: bool = False
     """A GPU's products and scans may compute more narrowly than a CPU's. Not noted for elementwise ops,
     nor for a Triton kernel without a product in TF32."""

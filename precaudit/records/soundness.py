@@ -14,12 +14,13 @@ the lowest float instead of `-inf`.
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from precaudit.numerics.bounds import gain_of_a_sum
-from precaudit.numerics.formats import BF16, FP16, FP32, Format, get_format, narrowest_of
+from precaudit.numerics.formats import BF16, FP16, FP32, Format, accumulator_for, get_format, narrowest_of
 from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, is_a_launch, most_by_order
 
 
@@ -50,6 +51,10 @@ class Judgement(NamedTuple):
 _TF32 = get_format("tf32")
 _PRODUCTS = re.compile(r"mm|mv$|dot$|conv|rnn|linear|attention|transformer|euclidean_dist|matrix_exp")
 """Torch's ops that multiply on tensor cores, which may read fp32 as TF32."""
+_ARITHMETIC = re.compile(
+    r"aten\.((_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|lerp)|_fused_(sgd|ada\w+))_?$"
+)
+"""Torch's ops that call no library, and so hide no 16-bit arithmetic. A wrong step looks just like that."""
 _NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
 _SCANS = ("aten.cumsum", "aten.cumsum_", "aten.cumprod", "aten.cumprod_", "aten._logcumsumexp")
 _NOT_UNIQUE = ("svd", "eig", "_qr", "geqrf", "_lu", "ldl", "lstsq", "topk")
@@ -77,6 +82,8 @@ def judge(op: OpRecord) -> Judgement:
     given = _given_format(op)
     if op.inside is not None and op.inside is not Inside.UNSTABLE:  # its ops were traced, which settles it
         return Judgement(soundness_of(op.inside), given)
+    if underflows(op):
+        return Judgement(Soundness.SOUND, given)
     if writes_nothing(op):
         return Judgement(Soundness.FAULTY, given)
     bound, pattern = op.bound or op.estimate, op.pattern
@@ -203,6 +210,11 @@ def is_negligible(op: OpRecord) -> bool:
     return op.own.max_abs <= few * typical and (op.pattern is None or op.pattern.beside_masks <= few)
 
 
+def underflows(op: OpRecord) -> bool:
+    """Whether every error is among the subnormals of the kernel's arithmetic, which it may flush to zero."""
+    return op.own.max_abs <= accumulator_for(_given_format(op)).min_normal
+
+
 def writes_nothing(op: OpRecord) -> bool:
     """Whether an update leaves nearly all elements as they were, though some should move by ULPs.
 
@@ -296,7 +308,7 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
         return None
     if op.source_format and is_16_bit:  # its twin has every term, so noise of this size is a sum's
         return given if _may_be_a_narrow_sum(op, bound, pattern, given) else None
-    for fmt in _HIDDEN if is_torchs_own(op.site.op) else _likeliest_first(op.own.rel):
+    for fmt in _may_be_hidden(op):
         # A twin misses only the casts in a branch for one dtype. More than their noise is not theirs.
         if op.source_format and op.own.rel > _FEW_ROUNDINGS * fmt.unit_roundoff:
             continue
@@ -307,6 +319,12 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
     if given is FP16 and op.bound is not None and is_on_tensor_cores(op.site.op, op.on_gpu):
         return given if op.own.rel <= given.unit_roundoff * math.sqrt(bound.terms) / 2 else None
     return None
+
+
+def _may_be_hidden(op: OpRecord) -> Sequence[Format]:
+    if _ARITHMETIC.match(op.site.op):
+        return [FP32]
+    return _HIDDEN if is_torchs_own(op.site.op) else _likeliest_first(op.own.rel)
 
 
 def _likeliest_first(error: float) -> list[Format]:
@@ -333,8 +351,8 @@ def _may_be_a_narrow_sum(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Form
     likely = fmt.unit_roundoff * (math.sqrt(bound.terms) + pattern.cancellation)
     # Among the subnormals a rounding has one size, however small the sum is.
     typical_error = op.own.rel * op.norm / math.sqrt(max(1, math.prod(op.shape)))
-    underflows = typical_error <= math.sqrt(bound.terms) * fmt.min_subnormal
-    return op.own.rel <= likely or underflows or _stagnates(op, bound, pattern, fmt)
+    is_subnormal = typical_error <= math.sqrt(bound.terms) * fmt.min_subnormal
+    return op.own.rel <= likely or is_subnormal or _stagnates(op, bound, pattern, fmt)
 
 
 def _spares_most_elements(op: OpRecord, fmt: Format) -> bool:

@@ -70,8 +70,8 @@ def _estimate(sample: Sample, error: Tensor, allowed: Tensor) -> Bound:
 def _beyond_one_rounding(error: Tensor, rows: dict[str, Tensor], fmt: Format) -> float:
     """Of an elementwise op. Its bound is wider than this, so wide as to pass an update that does nothing."""
     size = rows["exact"].abs() + rows.get("magnitude", rows["exact"]).abs()
-    allowed = rows["scalars"].abs() + size * fmt.unit_roundoff + fmt.min_subnormal
-    return float((error.abs() / allowed).nan_to_num(0).max())
+    left = torch.minimum(error.abs(), (error - rows["scalars"]).abs())
+    return float((left / (size * fmt.unit_roundoff + fmt.min_subnormal / 2)).nan_to_num(0).max())
 
 
 def _beside_masks(error: Tensor, exact: Tensor) -> float:

@@ -219,7 +219,7 @@ def _estimate(measurement: Measurement, name: str, found: Found, rows: dict[str,
 
 
 def _by_a_rounded_alpha(measurements: Sequence[Measurement], name: str, exact: Tensor) -> dict[str, Tensor]:
-    """The row of what rounded "scalars" add, for an op that has a bound."""
+    """The row "scalars" of an op that has a bound: how far rounding its `alpha` moves each element."""
     setup, targets = measurements[0].setup, measurements[0].targets
     target = targets.by_name[name]
     call = _operands(measurements, target.piece)

@@ -18,6 +18,7 @@ from precaudit.records.soundness import (
     is_torchs_own,
     judge,
     soundness,
+    underflows,
     working_format,
     writes_nothing,
 )
@@ -57,6 +58,8 @@ def inaccurate(flow: Flow) -> Iterator[Finding]:
             yield _overflowed_inside(flow, op, inputs.largest(op))
         elif soundness(op) in (Soundness.ROUNDED, Soundness.NARROW) and not _is_a_narrow_sum(op):
             yield from _narrow_inside(flow, op)
+        elif op.own.ulp_max <= 0.5 or underflows(op):
+            continue  # if that matters, it is an `underflow`
         elif op.bound is None:
             fmt = working_format(op)
             if _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):

@@ -77,17 +77,56 @@ def test_a_rounded_learning_rate_is_no_fault(dtype, rate, weight, slope, foreach
     assert ["rounds its scalar" in text for text in said] == [True] * (dtype is torch.half)
 
 
+def stepped(rate, dtype=torch.float32, scale=1.0, optimizer=torch.optim.SGD, **options):
+    torch.manual_seed(0)
+    model = nn.Linear(64, 64).half().to(dtype)
+    nn.init.zeros_(model.bias)
+    x = torch.randn(8, 64).half().to(dtype)
+    with precaudit.trace(model, quiet=True) as traced:
+        (model(x).float().square().mean() * scale).backward()
+        optimizer(model.parameters(), rate, **options).step()
+    return traced
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate"), [(torch.float32, 1e-5), (torch.float32, 1e-11), (torch.half, 1e-7)], ids=str
+)
+def test_a_step_in_the_wrong_direction(dtype, rate):
+    """At the first rate its error looks like bf16's noise, and at the others only the bias shows it."""
+    with Replacing(aten.add_.Tensor, lambda x, y, alpha: x.sub_(y, alpha=alpha), dtype.itemsize):
+        faulty = stepped(rate, dtype, scale=100)
+    diff = precaudit.compare(stepped(rate, scale=100), faulty)
+    assert (diff.cause, diff.origin.op) == ("wrong_kernel", "aten.add_")
+
+
+def test_a_state_that_is_rounded_correctly_is_not_inaccurate():
+    kinds = {
+        found.kind for found in stepped(1e-3, torch.half, 1, torch.optim.Adam, eps=1e-4, fused=True).findings
+    }
+    assert "underflow" in kinds and "inaccurate_op" not in kinds
+
+
+def with_and_without_subnormals(run):
+    kept = run()
+    torch.set_flush_denormal(True)
+    try:
+        return kept, run()
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_flushed_subnormals_are_no_fault():
     x = torch.randn(64, 64) * 1e-19
+    diff = precaudit.compare(*with_and_without_subnormals(lambda: traced_call(lambda: x @ x.T)))
+    assert diff.verdict in ("reduced_precision", "reduction_order")
 
-    def run(flush):
-        torch.set_flush_denormal(flush)
-        try:
-            return traced_call(lambda: x @ x.T)
-        finally:
-            torch.set_flush_denormal(False)
 
-    assert precaudit.compare(run(False), run(True)).verdict in ("reduced_precision", "reduction_order")
+@pytest.mark.parametrize("scale", [1e-16, 1e-32], ids=["the square", "the step"])
+def test_what_underflows_inside_adam_is_no_fault(scale):
+    runs = with_and_without_subnormals(lambda: stepped(1e-3, scale=scale, optimizer=torch.optim.Adam))
+    diff = precaudit.compare(*runs)
+    assert diff.verdict != "different_math"
+    assert not any("Suspect the kernel" in str(finding) for finding in diff.findings)
 
 
 LEAKS = {

@@ -49,6 +49,8 @@ class Way:
     """The largest relative error among those results, against the run's own shadow."""
     roundoff: float
     faults: dict[Ref, Fault]
+    ends: set[Ref]
+    """The ops that wrote those results."""
 
     @classmethod
     def to(cls, run: Run, index: int, results: list[Result], cone: set[Ref]) -> "Way":
@@ -56,17 +58,27 @@ class Way:
         cone = cone | {ref for ref, node in run.nodes() if run.summarised(node.site.step)}
         found = {(key, rank): f for rank, trace in run.traces.items() for key, f in faults(trace).items()}
         formats = {working_format(run.ops[ref]) for ref in cone if ref in run.ops}
+        differing = (result for result in results if not result.gap.identical)
         return cls(
             run,
             cone,
             pooled(results, lambda result: result.error(index)),
             max((fmt.unit_roundoff for fmt in formats), default=FP64.unit_roundoff),
             {ref: found[ref] for ref in sorted(found.keys() & cone)},
+            set(run.refs(seen for result in differing for seen in (result.a, result.b)[index])),
         )
 
     @property
     def unusual(self) -> bool:
         return self.error > _USUAL * self.roundoff
+
+    def shows(self, ref: Ref) -> bool:
+        """Whether this fault is much of the run's error, or of one result's, however small that result is."""
+        fault = self.faults[ref]
+        total = fault.op.total if fault.op else None
+        if ref in self.ends and total is not None and total.rel <= _ALIKE * fault.error:
+            return True
+        return self.unusual or _SHOWN * self.error >= min(fault.error, 1)
 
 
 class OuterTerms:
@@ -81,7 +93,7 @@ class OuterTerms:
         found = [
             (way.run, ref, fault)
             for way, ref, fault in self._unshared()
-            if fault.certain and (way.unusual or _SHOWN * way.error >= min(fault.error, 1))
+            if fault.certain and way.shows(ref)
             if not self._may_cancel_in_both(way, fault)
         ]
         return min(found, key=lambda item: item[2].site.step, default=None)
