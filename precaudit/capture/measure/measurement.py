@@ -135,7 +135,8 @@ def samples_of(measurements: Sequence[Measurement]) -> list[Sample]:
             if first.setup.is_foreign and "terms" in more and rows["real"].numel() <= MOST_KEPT:
                 thin = False
         elif first.setup.rounds_alpha:
-            rows |= _by_a_rounded_alpha(measurements, name, rows["exact"])
+            call, fmt = _operands(measurements, target.piece), target.description.working_format
+            rows |= sensitivity.rounded_alpha(call, first.setup.rule, first.targets.blanks, name, fmt)
         entries = [each.entries[name] for each in measurements]
         if entry.shadow is not None:
             rows["shadow"] = _stacked([each.shadow for each in entries], first.setup)
@@ -216,14 +217,3 @@ def _estimate(measurement: Measurement, name: str, found: Found, rows: dict[str,
     allowed = sensitivity.allowed(cut, setup.rule, measurement.targets.blanks, name, target.terms, fmt)
     rows |= allowed
     return {"is_unusual": True, "terms": target.terms} if allowed else {"is_unusual": True}
-
-
-def _by_a_rounded_alpha(measurements: Sequence[Measurement], name: str, exact: Tensor) -> dict[str, Tensor]:
-    """The row "scalars" of an op that has a bound: how far rounding its `alpha` moves each element."""
-    setup, targets = measurements[0].setup, measurements[0].targets
-    target = targets.by_name[name]
-    call = _operands(measurements, target.piece)
-    for change in sensitivity.rounded_scalars({"alpha": call["alpha"]}, target.description.working_format):
-        rounded = reference.evaluate(call.replace(**change), setup.rule, targets.blanks)[name]
-        return {"scalars": rounded - exact}
-    return {}

@@ -127,6 +127,9 @@ class OwnError:
             allowed = sensitivity.allowed(self._everything, rule, self.results, name, guessed, fmt)
             found.rows.update({key: found.selector(row) for key, row in allowed.items()})
             terms = guessed if allowed else 0
+        elif found.scale is not None and self.setup.rounds_alpha:
+            moved = sensitivity.rounded_alpha(self._everything.call, rule, self.results, name, fmt)
+            found.rows.update({key: found.selector(row) for key, row in moved.items()})
         closer = samples.sample(sampled.site, sampled.node, name, found, real, self._shadows[name], self.call)
         closer.whole, closer.terms = sampled.whole, terms
         self.samples.append(self._with_inside(closer))

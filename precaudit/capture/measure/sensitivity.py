@@ -103,6 +103,14 @@ def allowed(
     return {key: piece.trim(torch.complex(row, row) if is_complex else row) for key, row in rows.items()}
 
 
+def rounded_alpha(call: Call, rule: Rule, results: Results, name: str, fmt: Format) -> dict[str, Tensor]:
+    """The row "scalars" of an op that has a bound: where rounding its `alpha` moves each element."""
+    for change in rounded_scalars({"alpha": call["alpha"]}, fmt):
+        moved = reference.evaluate(call.replace(**change), rule, results)[name]
+        return {"scalars": moved - reference.evaluate(call, rule, results)[name]}
+    return {}
+
+
 def rounded_scalars(arguments: Mapping[str, Any], fmt: Format) -> Iterator[dict[str, float]]:
     """One at a time, since a kernel may round only some. `1 - beta2` loses 10 bits if `beta2` is in fp32."""
     fmt = fmt if fmt.precision < FP32.precision else FP32

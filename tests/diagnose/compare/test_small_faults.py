@@ -77,6 +77,18 @@ def test_a_rounded_learning_rate_is_no_fault(dtype, rate, weight, slope, foreach
     assert ["rounds its scalar" in text for text in said] == [True] * (dtype is torch.half)
 
 
+def test_a_rounded_learning_rate_outside_the_sample(device):
+    weights, gradient = torch.randn(2, 1000, 1000, device=device).half() / 100
+    gradient[17, 5:40] = 1e4
+
+    def run(dtype):
+        x, y = weights.to(dtype), gradient.to(dtype)
+        return traced_call(lambda: x.clone().add_(y, alpha=-1e-7))
+
+    diff = precaudit.check_runs(lambda: run(torch.float32), lambda: run(torch.half))
+    assert diff.verdict == "reduced_precision"
+
+
 def stepped(rate, dtype=torch.float32, scale=1.0, optimizer=torch.optim.SGD, **options):
     torch.manual_seed(0)
     model = nn.Linear(64, 64).half().to(dtype)
