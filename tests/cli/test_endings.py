@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -11,7 +13,7 @@ import pytest
 from script_kit import RUN, finished, script, wait_until
 
 import precaudit
-from precaudit.experiments.script import watchdog
+from precaudit.experiments.script import commands, watchdog
 from precaudit.experiments.script.plan import Plan
 from precaudit.experiments.script.roster import Entry, Roster
 
@@ -118,6 +120,17 @@ def test_a_launcher_gets_the_signal_and_all_the_time_it_needs():
         "trap 'sleep 1; touch saved; exit 9' TERM\nkill $PPID\nfor i in $(seq 200); do sleep 0.1; done"
     )
     assert finished([*RUN, "-o", "out", "sh", "job.sh"]).returncode == 9 and Path("saved").exists()
+
+
+def test_a_launcher_gets_a_signal_that_lands_on_another_thread():
+    def signal_this_thread():
+        wait_until(Path("begun").exists)
+        time.sleep(0.2)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    threading.Thread(target=signal_this_thread, daemon=True).start()
+    with pytest.raises(SystemExit, match="9"):
+        commands.run(["sh", "-c", "trap 'exit 9' TERM; touch begun; for i in $(seq 200); do sleep 0.1; done"])
 
 
 def test_ranks_that_outlive_the_script_go_on_and_save_by_themselves():

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -76,7 +77,9 @@ def run(command: Sequence[str]) -> None:
         for early in waiting:
             process.send_signal(early)
         try:
-            status = process.wait()
+            # A signal that lands on another thread, as one does during the spawn, would not end a `wait`.
+            while (status := process.poll()) is None:
+                time.sleep(0.05)
         except BaseException:  # the watchdog's
             processes.end(processes.family(process.pid), _GRACE)
             raise
