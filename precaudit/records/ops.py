@@ -317,6 +317,11 @@ class OpRecord(Record):
     """Its twin loses as many digits of fp64 as the kernel does of fp32. So its formula is the cause."""
 
 
+def rms(op: OpRecord) -> float:
+    """The typical size of an element of the true result."""
+    return op.norm / math.sqrt(max(1, math.prod(op.shape)))
+
+
 def most_by_order(terms: int) -> float:
     """The largest relative error that the order of so many fp32 additions is likely to cause."""
     return min(terms, 16 * math.sqrt(terms)) * FP32.unit_roundoff

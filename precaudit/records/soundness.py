@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from precaudit.numerics.bounds import gain_of_a_sum
 from precaudit.numerics.formats import BF16, FP16, FP32, Format, accumulator_for, get_format, narrowest_of
-from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, is_a_launch, most_by_order
+from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, is_a_launch, most_by_order, rms
 
 
 class Soundness(IntEnum):
@@ -205,9 +205,8 @@ def is_negligible(op: OpRecord) -> bool:
     """No element is off by more than a few roundings of a typical one, as where tiny ones were flushed."""
     if op.site.op in _SCANS and op.bound is not None:  # its first elements count as much as its last
         return False
-    typical = op.norm / math.sqrt(max(1, math.prod(op.shape)))
     few = 2 * get_format(op.dtype).eps
-    return op.own.max_abs <= few * typical and (op.pattern is None or op.pattern.beside_masks <= few)
+    return op.own.max_abs <= few * rms(op) and (op.pattern is None or op.pattern.beside_masks <= few)
 
 
 def underflows(op: OpRecord) -> bool:
@@ -350,8 +349,7 @@ def _may_be_a_narrow_sum(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Form
     """Whether rounding each partial sum to `fmt` can cause an error of this size."""
     likely = fmt.unit_roundoff * (math.sqrt(bound.terms) + pattern.cancellation)
     # Among the subnormals a rounding has one size, however small the sum is.
-    typical_error = op.own.rel * op.norm / math.sqrt(max(1, math.prod(op.shape)))
-    is_subnormal = typical_error <= math.sqrt(bound.terms) * fmt.min_subnormal
+    is_subnormal = op.own.rel * rms(op) <= math.sqrt(bound.terms) * fmt.min_subnormal
     return op.own.rel <= likely or is_subnormal or _stagnates(op, bound, pattern, fmt)
 
 

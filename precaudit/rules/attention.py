@@ -190,7 +190,7 @@ def _returned(call: Call, returned: Any) -> dict[str, Any]:
     return {"real_logsumexp": returned[1], "roundoff": roundoff}
 
 
-def _top_scores(call: Call, returned: Any) -> Tensor | None:
+def _top_scores(call: Call) -> Tensor | None:
     """Only a bias can make them extreme."""
     bias = call.get(*_BIASES)
     return bias.amax(-1) if bias is not None and bias.numel() else None

@@ -63,8 +63,8 @@ class Rule:
     operands: tuple[str, ...] = ()
     """Arguments that hardware may read in a narrower format, such as TF32."""
     divisor: Callable[[Call, Any], float | Tensor | None] | None = None
-    top_scores: Callable[[Call, Any], Tensor | None] | None = None
-    """Of a softmax, from the call and what it returned: about the largest score in each row."""
+    top_scores: Callable[[Call], Tensor | None] | None = None
+    """Of a softmax: about the largest score in each row."""
     moves: bool = False
     """It only moves data, and rounds only if the dtypes differ."""
     elementwise: bool = False

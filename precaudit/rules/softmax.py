@@ -21,7 +21,7 @@ def _same_dtype(call: Call) -> Call:
     return call.replace(half_to_float=False) if call.get("half_to_float") else call
 
 
-def _top_scores(call: Call, returned: Any) -> torch.Tensor | None:
+def _top_scores(call: Call) -> torch.Tensor | None:
     return call["self"].amax(call["dim"]) if call["self"].numel() else None
 
 

@@ -25,7 +25,7 @@ def values(
     elif output.holds_tokens:
         # A sampler's model never reads its last token. This shows that another run scores what it drew.
         builder.fill_later(key, "digest", int, sketch.digest(real))
-    elif output.weighs_scores and rule.top_scores and (tops := rule.top_scores(call, returned)) is not None:
+    elif output.weighs_scores and rule.top_scores and (tops := rule.top_scores(call)) is not None:
         lowest = tops.nan_to_num(0, 0, 0).min()
         builder.fill_later(key, "swallowed", lambda top: float(top) < -SWALLOWING, lowest)
     divisor = rule.divisor(call, returned) if rule.divisor and returned is not None else None

@@ -136,7 +136,9 @@ def samples_of(measurements: Sequence[Measurement]) -> list[Sample]:
                 thin = False
         elif first.setup.rounds_alpha:
             call, fmt = _operands(measurements, target.piece), target.description.working_format
-            rows |= sensitivity.rounded_alpha(call, first.setup.rule, first.targets.blanks, name, fmt)
+            rows |= sensitivity.rounded_alpha(
+                call, first.setup.rule, first.targets.blanks, name, rows["exact"], fmt
+            )
         entries = [each.entries[name] for each in measurements]
         if entry.shadow is not None:
             rows["shadow"] = _stacked([each.shadow for each in entries], first.setup)

@@ -128,7 +128,9 @@ class OwnError:
             found.rows.update({key: found.selector(row) for key, row in allowed.items()})
             terms = guessed if allowed else 0
         elif found.scale is not None and self.setup.rounds_alpha:
-            moved = sensitivity.rounded_alpha(self._everything.call, rule, self.results, name, fmt)
+            moved = sensitivity.rounded_alpha(
+                self._everything.call, rule, self.results, name, self._exact[name], fmt
+            )
             found.rows.update({key: found.selector(row) for key, row in moved.items()})
         closer = samples.sample(sampled.site, sampled.node, name, found, real, self._shadows[name], self.call)
         closer.whole, closer.terms = sampled.whole, terms

@@ -103,11 +103,13 @@ def allowed(
     return {key: piece.trim(torch.complex(row, row) if is_complex else row) for key, row in rows.items()}
 
 
-def rounded_alpha(call: Call, rule: Rule, results: Results, name: str, fmt: Format) -> dict[str, Tensor]:
+def rounded_alpha(
+    call: Call, rule: Rule, results: Results, name: str, exact: Tensor, fmt: Format
+) -> dict[str, Tensor]:
     """The row "scalars" of an op that has a bound: where rounding its `alpha` moves each element."""
     for change in rounded_scalars({"alpha": call["alpha"]}, fmt):
         moved = reference.evaluate(call.replace(**change), rule, results)[name]
-        return {"scalars": moved - reference.evaluate(call, rule, results)[name]}
+        return {"scalars": moved - exact}
     return {}
 
 

@@ -166,13 +166,13 @@ class Provenance:
 
     def error_of(self, tensor: Tensor, state: StorageState) -> Whole:
         """A scan that covers the tensor: the last one of its storage, or else a new one."""
-        if state.whole is not None and state.whole.nbytes == state.nbytes:
+        if _is_scanned(state):
             return state.whole
         return self.builder.ledger.scanner.scan(tensor, memory.resident(tensor, state))
 
     def verify(self, tensor: Tensor, state: StorageState, site: Site) -> bool:
         """Scan an input on the host again. False if it was overwritten where the probes do not look."""
-        is_known = state.exact or (state.whole is not None and state.whole.nbytes == state.nbytes)
+        is_known = state.exact or _is_scanned(state)
         has_shadow = state.buffer is not None and is_inexact(tensor) and tensor.nbytes
         if not (is_known and state.on_cpu and has_shadow):
             return True
@@ -228,3 +228,8 @@ class Provenance:
 
 def _source(value: Pending, stored: Pending | None) -> Value:
     return value() if stored is None else altered(value(), stored=stored().digest)
+
+
+def _is_scanned(state: StorageState) -> bool:
+    """Whether its last scan covers all of the storage."""
+    return state.whole is not None and state.whole.nbytes == state.nbytes

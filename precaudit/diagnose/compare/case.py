@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from precaudit.diagnose.compare import inputs, messages, taint
 from precaudit.diagnose.compare.clues import constants, coverage, draws, unmatched
@@ -276,6 +276,7 @@ class Case:
 def _note_same_ops(a: Run, b: Run, steps: list[StepResults]) -> None:
     """Most of a 16-bit run's error is no amplification, and would hide a small bug in the tolerance."""
     expressions: list[dict[Ref, int]] = []
+    is_coarse = cache(lambda index: _rounds_coarsely((a, b)[index]))  # it reads every op of the run
     for step in steps:
         for index, result in enumerate(step.results):
             gap = replace(result.gap, same_ops=True)
@@ -283,7 +284,7 @@ def _note_same_ops(a: Run, b: Run, steps: list[StepResults]) -> None:
             if not min(gap.errors) or not result.gap.agrees or not gap.differs:
                 continue
             # In fp32, the larger error is that of a less stable kernel, whose shadow may be unstable too.
-            if not _rounds_coarsely(a if gap.errors[0] > gap.errors[1] else b):
+            if not is_coarse(0 if gap.errors[0] > gap.errors[1] else 1):
                 continue
             expressions = expressions or [programs.expressions(run, scalars=False) for run in (a, b)]
             ours = {expressions[0][ref] for ref in a.refs(result.a)}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from precaudit.diagnose.findings.flow import Flow, base, rms
+from precaudit.diagnose.findings.flow import Flow, base
 from precaudit.diagnose.findings.wording import (
     amount,
     at,
@@ -17,7 +17,7 @@ from precaudit.diagnose.findings.wording import (
 from precaudit.numerics.formats import get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Role
-from precaudit.records.ops import OpRecord, Phase
+from precaudit.records.ops import OpRecord, Phase, rms
 
 REARRANGE = (
     "Rearrange the formula so that it subtracts no nearly equal numbers (centre the data first; use var, "

@@ -169,8 +169,3 @@ def _base(op: str) -> str:
 
 def is_in_place(item: OpRecord | Node) -> bool:
     return item.site.op.endswith("_")
-
-
-def rms(op: OpRecord) -> float:
-    """The typical size of an element of the true result."""
-    return op.norm / math.sqrt(max(1, math.prod(op.shape)))

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from precaudit.diagnose.findings.flow import Flow, base, is_in_place, rms
+from precaudit.diagnose.findings.flow import Flow, base, is_in_place
 from precaudit.diagnose.findings.underflow import MASTER_WEIGHTS, flushes
 from precaudit.diagnose.findings.wording import amount, at, format_name, percent
 from precaudit.numerics.formats import FP32, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Role
-from precaudit.records.ops import OpRecord, Phase
+from precaudit.records.ops import OpRecord, Phase, rms
 
 _ONE_TENSOR = 0.2
 """In a narrow format, the share of one tensor's squared change that must be lost."""

@@ -181,9 +181,9 @@ def _unchecked_jump(way: Way, other: Way) -> Clue | None:
             continue
         allowed = CLEAR_JUMP * (usual[_formula(node)] if node.site.phase is Phase.OPTIMIZER else 1)
         # Moving data amplifies no error, so any jump there counts.
-        if (node.jump > allowed or (node.jump and node.role is Role.MOVE)) and not _follows_a_flip(
-            way.run, ref
-        ):
+        if node.role is Role.MOVE:
+            allowed = 0
+        if node.jump > allowed and not _follows_a_flip(way.run, ref):
             return Clue(messages.UNCHECKED_JUMP, Origin.at(way.run, ref), run=way.run, times=node.jump)
     return None
 
