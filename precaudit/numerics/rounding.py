@@ -1,6 +1,7 @@
 """Rounding to a format, and distances in its units in the last place (ULPs)."""
 
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,13 @@ from precaudit.numerics.formats import FP32, FP64, Format, find_format, get_form
 Rounding = Literal["even", "away", "zero"]
 
 _EXPONENT_BITS = 0x7FF << 52
+
+
+class Shortening(NamedTuple):
+    """Rounding to nearest with so many significant bits. Ties go to even, or else away from zero."""
+
+    precision: int
+    ties_away: bool = False
 
 
 def ulp(x: Tensor, fmt: Format) -> Tensor:
@@ -64,13 +72,21 @@ def round_to(x: Any, format: object, rounding: Rounding = "even") -> Tensor:
     return torch.where(rounded.abs() > fmt.max, rounded * (torch.inf if fmt.has_inf else torch.nan), rounded)
 
 
-def shorten(x: Tensor, precision: int, *, ties_away: bool = False) -> Tensor:
-    """`round_to` in a third of the passes, for fp64 `x` that holds fp32 values in the normal range."""
-    if ties_away:
-        x = x * (1 + 2.0**-40)
+def shorten(x: Tensor, *ways: Shortening) -> tuple[Tensor, ...]:
+    """`round_to` in each of the ways, in four passes for all. `x` is fp64 with normal fp32 values."""
+    nudges, shifts = _shortening_factors(ways, x.ndim, x.device)
+    binade = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
     # Adding 1.5 * 2^k leaves room for just `precision` bits of x, so the addition does the rounding.
-    magic = (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64).mul_(1.5 * 2.0 ** (53 - precision))
-    return (x + magic).sub_(magic)
+    return (x * nudges).addcmul_(binade, shifts).addcmul_(binade, shifts, value=-1).unbind()
+
+
+@cache
+def _shortening_factors(ways: tuple[Shortening, ...], ndim: int, device: torch.device) -> tuple[Tensor, ...]:
+    """For each way, what moves a tie just off the middle, and the 1.5 * 2^k of a value near 1."""
+    nudges = [1 + 2.0**-40 if way.ties_away else 1.0 for way in ways]
+    shifts = [1.5 * 2.0 ** (53 - way.precision) for way in ways]
+    factors = torch.tensor([nudges, shifts], dtype=torch.float64, device="cpu")
+    return factors.view(2, len(ways), *[1] * ndim).to(device, non_blocking=True).unbind()
 
 
 def difference(actual: Tensor, reference: Tensor) -> Tensor:

@@ -134,8 +134,8 @@ def _as_stored(call: Call, totals: Sequence[Tensor]) -> Tensor | None:
         return None
     stored = real.to(torch.float64, copy=True)
     for place, true in zip(_logsumexp_rows(call, stored), totals, strict=True):
-        is_marked = (place == 0) | place.isinf()
-        place.copy_(torch.where((true < -SWALLOWING) & is_marked, place, true))
+        is_marked = place.nan_to_num(nan=1, posinf=0, neginf=0) == 0
+        torch.where((true < -SWALLOWING) & is_marked, place, true, out=place)
     return stored
 
 

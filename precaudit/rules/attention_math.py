@@ -137,11 +137,11 @@ class Attention:
             # Dividing the gradient has the same effect as dividing them, and takes a smaller pass.
             g = g / torch.where(total.abs() > SWALLOWING, p.sum(-1, keepdim=True).clamp_min_(1), 1)
             weights = self._dropped(p, rows, keys)
-            dv[..., keys, :] += weights.mT @ g
+            dv[..., keys, :].add_(weights.mT @ g)
             ds = (g @ v[..., keys, :].mT).mul_(weights)
             ds.addcmul_(p, (g * out[..., rows, :]).sum(-1, keepdim=True), value=1 if absolute else -1)
             dq.append(ds @ k[..., keys, :])
-            dk[..., keys, :] += ds.mT @ q[..., rows, :]
+            dk[..., keys, :].add_(ds.mT @ q[..., rows, :])
             if bias:
                 dbias.append(torch.nn.functional.pad(ds, (keys.start, k.shape[-2] - keys.stop)))
         if dk.shape[-3] != self.k.shape[-3]:

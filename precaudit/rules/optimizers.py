@@ -48,7 +48,7 @@ def _fused(call: Call) -> Any:
         if args.get(name) is not None:
             args[name] = args[name].float()
     if "state_steps" in args:
-        args["state_steps"] = [step.float() for step in args["state_steps"]]
+        args["state_steps"] = torch.hstack(args["state_steps"]).float().unbind()
     # They walk memory in order, so every tensor needs the layout of the parameter.
     strays = []
     for name in call.op.written:

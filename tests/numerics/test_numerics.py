@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from precaudit import FORMATS, UsageError, round_to, ulp_error
 from precaudit.numerics import bounds
 from precaudit.numerics.formats import find_format
-from precaudit.numerics.rounding import shorten, ulp
+from precaudit.numerics.rounding import Shortening, shorten, ulp
 
 ORACLES = {
     "fp8_e4m3": ml_dtypes.float8_e4m3fn,
@@ -127,17 +127,17 @@ def test_rounding_and_ulps_agree_with_mpmath(name, data):
         assert want <= 0.5
 
 
-@pytest.mark.parametrize("away", [False, True])
-@pytest.mark.parametrize("name", ["tf32", "bf16"])
-def test_the_quick_rounding_equals_the_careful_one(name, away):
+def test_the_quick_rounding_equals_the_careful_one():
     x = torch.randn(20_000) * 10.0 ** torch.randint(-20, 20, (20_000,))
     ties = (
         (x.view(torch.int32) & ~0xFFF).view(torch.float32),
         (x.view(torch.int32) & ~0x7FFF).view(torch.float32),
     )
     x = torch.cat([x, *ties, torch.zeros(1)]).double()
-    want = round_to(x, name, "away" if away else "even")
-    assert torch.equal(shorten(x, FORMATS[name].precision, ties_away=away), want)
+    ways = [(name, away) for name in ("tf32", "bf16") for away in (False, True)]
+    found = shorten(x, *(Shortening(FORMATS[name].precision, away) for name, away in ways))
+    for (name, away), short in zip(ways, found, strict=True):
+        assert torch.equal(short, round_to(x, name, "away" if away else "even"))
 
 
 @pytest.mark.parametrize(

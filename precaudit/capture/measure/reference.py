@@ -10,7 +10,7 @@ from torch import Tensor
 from precaudit.capture.devices import allocation
 from precaudit.capture.scan.whole import Whole
 from precaudit.numerics.formats import FORMATS, FP64, Format, accumulator_for, format_of
-from precaudit.numerics.rounding import shorten
+from precaudit.numerics.rounding import Shortening, shorten
 from precaudit.rules.call import (
     Call,
     is_inexact,
@@ -31,6 +31,7 @@ from precaudit.rules.sampling import (
 
 READINGS = {"tf32": ("tf32", False), "tf32_away": ("tf32", True), "bf16": ("bf16", False)}
 """Ways in which hardware reads fp32 operands: the format, and whether ties round away from zero."""
+_SHORTENINGS = [Shortening(FORMATS[name].precision, away) for name, away in READINGS.values()]
 _EVERYTHING = Piece()
 _NARROW = frozenset((torch.float32, torch.float16, torch.bfloat16))
 
@@ -259,14 +260,16 @@ def _may_be_narrow(rows: dict[str, Tensor], scale: Scale | None) -> bool:
 
 
 def _read_narrowly(call: Call, rule: Rule) -> Iterator[Call]:
-    for name, ties_away in READINGS.values():
-
-        def read(t: Tensor, bits: int = FORMATS[name].precision, away: bool = ties_away) -> Tensor:
-            return shorten(t, bits, ties_away=away)
-
-        narrow = _unwritten(call, rule).replace(**{operand: read(call[operand]) for operand in rule.operands})
-        narrow.read = read
+    """The call under each of the `READINGS`."""
+    operands = {name: shorten(call[name], *_SHORTENINGS) for name in rule.operands}
+    for i, way in enumerate(_SHORTENINGS):
+        narrow = _unwritten(call, rule).replace(**{name: read[i] for name, read in operands.items()})
+        narrow.read = partial(_read, way)
         yield narrow
+
+
+def _read(way: Shortening, operand: Tensor) -> Tensor:
+    return shorten(operand, way)[0]
 
 
 def moved(real: Tensor) -> Found:

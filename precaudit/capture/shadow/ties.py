@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from precaudit.numerics.formats import FP32
-from precaudit.numerics.rounding import shorten
+from precaudit.numerics.rounding import Shortening, shorten
 from precaudit.rules.call import Call, Signature
 from precaudit.rules.decisions import is_comparing, is_ranking, is_rounding
 
@@ -54,4 +54,5 @@ def settled_number(x: float) -> float:
 def settle(x: Tensor) -> Tensor:
     x = x.resolve_neg()
     size = x.abs()
-    return torch.where((size > 1e-290) & (size < _WHOLE_NUMBERS), shorten(x, _BITS), x)
+    (short,) = shorten(x, Shortening(_BITS))
+    return torch.where((size > 1e-290) & (size < _WHOLE_NUMBERS), short, x)
