@@ -18,7 +18,7 @@ from precaudit.records.soundness import Soundness, soundness, soundness_of, work
 from precaudit.records.trace import TraceRecord
 from precaudit.records.values import Kind
 
-_SQUARING = ("norm", "var", "std", "dist", "hypot")
+_SQUARING = ("norm", "var", "std", "dist", "hypot", "_fused_ada")
 
 
 @dataclass(frozen=True)

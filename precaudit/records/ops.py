@@ -210,6 +210,8 @@ class Pattern(Record):
     """There are enough elements to tell, and it has neither shape, nor does it follow the result's size."""
     beside_masks: float = 0.0
     """If the result holds a finite mask: the largest error of the other elements, over their typical size."""
+    roundoff: float = 0.0
+    """How coarse a rounding of the operands it takes to explain the elements that are beyond their bounds."""
 
 
 class Inside(StrEnum):

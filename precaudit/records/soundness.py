@@ -51,9 +51,8 @@ class Judgement(NamedTuple):
 _TF32 = get_format("tf32")
 _PRODUCTS = re.compile(r"mm|mv$|dot$|conv|rnn|linear|attention|transformer|euclidean_dist|matrix_exp")
 """Torch's ops that multiply on tensor cores, which may read fp32 as TF32."""
-_ARITHMETIC = re.compile(
-    r"aten\.((_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|lerp)|_fused_(sgd|ada\w+))_?$"
-)
+_FUSED_STEPS = ("aten._fused_sgd_", "aten._fused_adam_", "aten._fused_adamw_", "aten._fused_adagrad_")
+_ARITHMETIC = re.compile(r"aten\.(_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|lerp)_?$")
 """Torch's ops that call no library, and so hide no 16-bit arithmetic. A wrong step looks just like that."""
 _NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
 _SCANS = ("aten.cumsum", "aten.cumsum_", "aten.cumprod", "aten.cumprod_", "aten._logcumsumexp")
@@ -84,7 +83,7 @@ def judge(op: OpRecord) -> Judgement:
         return Judgement(soundness_of(op.inside), given)
     if underflows(op):
         return Judgement(Soundness.SOUND, given)
-    if writes_nothing(op):
+    if writes_nothing(op) or misses_its_step(op):
         return Judgement(Soundness.FAULTY, given)
     bound, pattern = op.bound or op.estimate, op.pattern
     if is_negligible(op) or _is_within(op, bound, given):
@@ -224,6 +223,21 @@ def writes_nothing(op: OpRecord) -> bool:
     return sum(op.own.histogram[_OVER_ONE_ULP:]) >= _NO_ACCIDENT
 
 
+def misses_its_step(op: OpRecord) -> bool:
+    """Whether a fused optimizer puts 16-bit weights further from their targets than storing them does.
+
+    A whole step may be a ULP or two, which any estimate allows. But these kernels compute in fp32 and round
+    once. An error before that rounding adds at most twice itself to the least error that is possible.
+    """
+    fmt = get_format(op.dtype)
+    if op.site.op not in _FUSED_STEPS or fmt.precision >= FP32.precision or not op.symptoms.update:
+        return False
+    before_rounding = _FEW_ROUNDINGS * (fmt.unit_roundoff * op.symptoms.update + FP32.unit_roundoff * op.norm)
+    # The norm is the shadow's, which is as far from the reference's as the error that was inherited.
+    error = op.own.rel * (op.norm - (op.split.inherited or 0.0))
+    return op.split.output_rounding + 2 * before_rounding < error < math.inf
+
+
 def is_wrong_in_small_elements(op: OpRecord) -> bool:
     """Whether a result is right as a whole, and yet not element by element. Later ops may magnify that."""
     if op.inside in (Inside.ROUNDS, Inside.NARROW) or op.own.ulp_max <= _MANY_ULPS:
@@ -283,6 +297,8 @@ def _rounding_explains(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format
     if fmt.precision >= assumed.precision:  # the bound has allowed for that already
         return False
     if op.bound is not None:
+        if pattern.roundoff > fmt.unit_roundoff:
+            return False
         # Both factors of each term move by `u`: alike, by `2 u` of the result, and at random, by `2 u` of the
         # terms' norm, which is about their absolute sum over the root of their number.
         return op.own.rel <= 2 * fmt.unit_roundoff * (
@@ -321,7 +337,7 @@ def _by_narrow_arithmetic(op: OpRecord, bound: Bound, pattern: Pattern, given: F
 
 
 def _may_be_hidden(op: OpRecord) -> Sequence[Format]:
-    if _ARITHMETIC.match(op.site.op):
+    if op.site.op in _FUSED_STEPS or _ARITHMETIC.match(op.site.op):
         return [FP32]
     return _HIDDEN if is_torchs_own(op.site.op) else _likeliest_first(op.own.rel)
 
@@ -372,9 +388,7 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
     is_16_bit, is_own = given.precision < FP32.precision, is_torchs_own(op.site.op)
     has_a_shape = pattern.concentrated or pattern.scaled
     if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
-        # Terms of one sign may come in runs. A partial sum then reaches half of their absolute sum.
-        in_runs = given.unit_roundoff * math.sqrt(bound.terms) * pattern.cancellation / 2
-        return has_a_shape or op.own.rel > in_runs
+        return not _may_have_drifted(op, bound, pattern, given)
     if op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
         return False
     if op.bound is None and is_own and max(bound.worst_case, bound.probable) <= _ROUGH and not pattern.scaled:
@@ -386,6 +400,19 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
     if is_16_bit or not is_own:  # another library's kernel may add in any format
         return not _may_be_a_narrow_sum(op, bound, pattern, given if is_16_bit else BF16)
     return op.bound is None or bound.worst_case > 1
+
+
+def _may_have_drifted(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:
+    """Whether the terms may have come in the worst order for a running sum in `fmt`.
+
+    With runs of one sign, a partial sum reaches half of their absolute sum. Equal terms, as behind a mean,
+    also round the same way each time. That spares no element, and scales them if all terms are equal.
+    """
+    has_one_sign = math.isclose(pattern.cancellation, 1)
+    if pattern.concentrated or (pattern.scaled and not has_one_sign):
+        return False
+    roundings = math.sqrt(bound.terms) if _spares_most_elements(op, fmt) else bound.terms
+    return op.own.rel <= fmt.unit_roundoff * roundings * pattern.cancellation / 2
 
 
 def _without_a_pattern(op: OpRecord, given: Format) -> Soundness:

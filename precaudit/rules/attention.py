@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precaudit.numerics.bounds import probable
-from precaudit.numerics.formats import FP32
+from precaudit.numerics.bounds import probable, worst_case
+from precaudit.numerics.formats import FP16, FP32
 from precaudit.rules import attention_dropout
 from precaudit.rules.attention_math import SWALLOWING, Attention, joined
 from precaudit.rules.call import Call
@@ -23,6 +23,8 @@ _GRADS = ("grad_out", "grad_out_")
 _UNSUPPORTED = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale", "k_descale", "v_descale")
 _MOST_SCORES = 1 << 24
 """Of one sequence's heads together. Beyond that, a sample has only some of those that share their keys."""
+_CPU_BLOCK = 256
+"""Positions of a long sequence after which the CPU's kernel rounds its running sums of the gradients."""
 _BOTTOM_RIGHT = 2
 """The value of `custom_mask_type` that aligns a causal mask with the last key; 1 aligns it with the first."""
 
@@ -57,7 +59,20 @@ def _attention(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Attention:
         k.shape[-2] - q.shape[-2] if flash or mask_type == _BOTTOM_RIGHT else 0,
         call.args.get("mask"),
         _dropout(call),
+        score_roundoff=_score_roundoff(call),
+        min_normal=FP16.min_normal if call["real_dtype"] is torch.float16 else 0.0,
     )
+
+
+def _score_roundoff(call: Call) -> float:
+    """The CPU's and CUDA's kernels keep their scores in fp32. Other vendors' may scale a 16-bit query."""
+    if torch.version.hip or "overrideable" in call.op.base:
+        return 1.0
+    return min(1.0, worst_case(_terms(call), FP32) / (2 * _roundoff(call)))  # `staged` is 2 or more
+
+
+def _roundoff(call: Call) -> float:
+    return torch.finfo(call["real_dtype"]).eps / 2
 
 
 def _window(call: Call) -> tuple[int | None, int | None]:
@@ -161,14 +176,19 @@ def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
     scales = {"out": Scale(_terms(call), out, staged=2)}
     if (stored := _as_stored(call, totals)) is not None:
         # It is in fp32, but a 16-bit kernel needs its exponentials only as exact as its own format.
-        rough = call.args.get("roundoff", 0) / probable(_terms(call), FP32)
+        rough = _roundoff(call) / probable(_terms(call), FP32)
         scales[_LSE] = Scale(_terms(call), _exposed(call, {_LSE: stored})[_LSE].abs() + rough)
     return scales
 
 
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
     sizes = _apply(call, partial(Attention.backward, bias=_wants_bias(call), absolute=True))
-    return {name: Scale(_terms(call), size, staged=4) for name, size in zip(_GRADIENTS, sizes, strict=True)}
+    blocks = max(call["query"].shape[-2], call["key"].shape[-2]) // _CPU_BLOCK if "cpu" in call.op.base else 0
+    return {name: Scale(_terms(call), size, 4 + blocks) for name, size in zip(_GRADIENTS, sizes, strict=True)}
+
+
+def _with_dtype(call: Call) -> Call:
+    return call.replace(real_dtype=call["query"].dtype)
 
 
 def _with_mask(call: Call) -> Call:
@@ -183,11 +203,14 @@ def _with_mask(call: Call) -> Call:
     return call.replace(mask=attention_dropout.read(call, 1 if _positions_first(call) else 2, _BIASES))
 
 
+def _resolved(call: Call) -> Call:
+    return _with_dtype(_with_mask(call))
+
+
 def _returned(call: Call, returned: Any) -> dict[str, Any]:
     if "mask" in call.args:
         attention_dropout.remember(returned[1], call.args["mask"])
-    roundoff = torch.finfo(returned[0].dtype).eps / 2
-    return {"real_logsumexp": returned[1], "roundoff": roundoff}
+    return {"real_logsumexp": returned[1]}
 
 
 def _top_scores(call: Call) -> Tensor | None:
@@ -250,13 +273,13 @@ _FORWARD = Rule(
     _sample,
     _scale_forward,
     ("out", _LSE, *[None] * 7),
-    resolve=_with_mask,
+    resolve=_resolved,
     drawn=_returned,
     top_scores=_top_scores,
     exposes=_exposed,
     follows=("mask",),
 )
-_BACKWARD = Rule(_backward, _sample, _scale_backward, _GRADIENTS, resolve=_with_mask, overwrites=_SEEDS)
+_BACKWARD = Rule(_backward, _sample, _scale_backward, _GRADIENTS, resolve=_resolved, overwrites=_SEEDS)
 for _name in _KERNELS.split():
     register([_name if _name.startswith("_scaled") else f"{_name}_forward"], _FORWARD)
     register([f"{_name}_backward"], _BACKWARD)
@@ -264,5 +287,5 @@ register("torch_attn._varlen_attn", _FORWARD)
 register("torch_attn._varlen_attn_backward", _BACKWARD)
 register(
     "torch_attn._varlen_attn_out _flash_attention_forward_no_dropout_inplace",
-    Rule(_forward_into, None, _scale_forward, (None,), overwrites=("out",)),
+    Rule(_forward_into, None, _scale_forward, (None,), resolve=_with_dtype, overwrites=("out",)),
 )

@@ -32,6 +32,10 @@ class Attention:
     kept: Tensor | None = None
     """Dropout's mask of the weights."""
     dropout: float = 0.0
+    score_roundoff: float = 1.0
+    """For the scales: how much a rounding of the scores counts, beside one of the weights."""
+    min_normal: float = 0.0
+    """For the scales: a smaller weight or gradient of a score is rounded as coarsely as one of this size."""
 
     def _shared(self, t: Tensor) -> Tensor:
         """Keys or values repeated for each query head of their group."""
@@ -89,25 +93,27 @@ class Attention:
         peak = k.abs().amax(-2, keepdim=True) if absolute else k
         for rows, keys, scores in self._scores(k):
             p, total = _softmax(scores)
-            out = self._dropped(p, rows, keys) @ v[..., keys, :]
+            weights = self._dropped(p, rows, keys)
+            out = (_at_least(weights, self.min_normal) if absolute else weights) @ v[..., keys, :]
             out.masked_fill_(total == -torch.inf, 0)
             if absolute:
-                gain = self._gain(peak, rows, keys, p)
-                out, total = out.mul_(gain), gain + total.nan_to_num(0, 0, 0).abs()
+                size = self._score_size(peak, rows, keys, p)
+                out.addcmul_(out, size, value=self.score_roundoff)
+                total = 1 + size + total.nan_to_num(0, 0, 0).abs()
             outputs.append(out)
             totals.append(total)
         return [joined(outputs), joined(totals)]
 
-    def _gain(self, peak: Tensor, rows: slice, keys: slice, p: Tensor | None) -> Tensor:
-        """One more than the size of the scores that carry weight, since a score is rounded at that size.
+    def _score_size(self, peak: Tensor, rows: slice, keys: slice, p: Tensor | None) -> Tensor:
+        """Of the scores that carry weight. Rounding one moves its weight by that many roundings.
 
         `peak` is the largest size of each feature of the keys. The weights `p` are needed only beside a bias.
         """
-        gain = 1 + abs(self.scale) * (self.q[..., rows, :].abs() * peak).sum(-1, keepdim=True)
+        product = abs(self.scale) * (self.q[..., rows, :].abs() * peak).sum(-1, keepdim=True)
         if self.bias is None or p is None:
-            return gain
+            return product
         size = self._bias(rows, keys).abs()
-        return gain + (p * size.masked_fill_(size > SWALLOWING, 0)).nansum(-1, keepdim=True)
+        return product + (p * size.masked_fill_(size > SWALLOWING, 0)).nansum(-1, keepdim=True)
 
     def _bias(self, rows: slice, keys: slice) -> Tensor:
         assert self.bias is not None
@@ -130,16 +136,19 @@ class Attention:
         for rows, keys, scores in chunks:
             g = grad[..., rows, :]
             if absolute:
-                g = g * self._gain(peak, rows, keys, None if self.bias is None else scores.softmax(-1))
+                size = self._score_size(peak, rows, keys, None if self.bias is None else scores.softmax(-1))
+                g = g.addcmul(g, size, value=self.score_roundoff)
             total = logsumexp[..., rows, :]
             p = scores.sub_(total.masked_fill(total == -torch.inf, 0)).exp_()
             # A log-sum-exp this large has lost the number of keys, in fp64 too. The true weights add up to 1.
             # Dividing the gradient has the same effect as dividing them, and takes a smaller pass.
             g = g / torch.where(total.abs() > SWALLOWING, p.sum(-1, keepdim=True).clamp_min_(1), 1)
             weights = self._dropped(p, rows, keys)
-            dv[..., keys, :].add_(weights.mT @ g)
+            dv[..., keys, :].add_((_at_least(weights, self.min_normal) if absolute else weights).mT @ g)
             ds = (g @ v[..., keys, :].mT).mul_(weights)
             ds.addcmul_(p, (g * out[..., rows, :]).sum(-1, keepdim=True), value=1 if absolute else -1)
+            if absolute and self.scale:  # some kernels scale it before they round it
+                ds = _at_least(ds, self.min_normal / min(1, abs(self.scale)))
             dq.append(ds @ k[..., keys, :])
             dk[..., keys, :].add_(ds.mT @ q[..., rows, :])
             if bias:
@@ -162,6 +171,11 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     peak, p = scores.amax(-1, keepdim=True), scores.softmax(-1)
     # The largest weight is `exp(peak - logsumexp)`, which saves a second pass of exponentials.
     return p, (peak - p.amax(-1, keepdim=True).log_()).masked_fill_(peak == -torch.inf, -torch.inf)
+
+
+def _at_least(sizes: Tensor, least: float) -> Tensor:
+    """Zeros stay, since what is masked is not rounded."""
+    return sizes.clamp_min(least).mul_(sizes.sign()) if least else sizes
 
 
 def _all_true(like: Tensor) -> Tensor:

@@ -4,9 +4,8 @@
 is sent whole, on the stream that filled it, so no stream reads what another wrote.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -198,14 +197,3 @@ def copied_once(tensors: tuple[Tensor | None, ...], copy: Callable[[Tensor], Ten
         if key not in copies and tensor is not None:
             copies[key] = copy(tensor)
     return list(map(copies.get, keys))
-
-
-@contextmanager
-def keeping_subnormals() -> Iterator[None]:
-    """`set_flush_denormal` does not reach a GPU, so it must not change a GPU's values on the host either."""
-    flushing = sys.float_info.min / 2 == 0 and torch.set_flush_denormal(False)
-    try:
-        yield
-    finally:
-        if flushing:
-            torch.set_flush_denormal(True)

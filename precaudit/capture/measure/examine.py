@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from precaudit.capture.measure.columns import bound_factors
 from precaudit.capture.measure.samples import Sample
 from precaudit.numerics.formats import Format
 from precaudit.numerics.rounding import difference, round_to
-from precaudit.numerics.stats import norms, ratio
+from precaudit.numerics.stats import norms, ratio, relative
 from precaudit.records.ops import CUSTOMARY_MASK, Bound, OpRecord, Pattern
 
 _ONE_ELEMENT = 4
@@ -46,7 +47,9 @@ def examined(op: OpRecord, sample: Sample) -> OpRecord:
     pattern = pattern_of(error, exact, concentrated, cancellation)
     # A thinned sample has no neighbours, by which to tell noise from a wrong statistic of each row.
     is_noise = pattern.is_noise and sample.step == 1
-    return replace(op, pattern=replace(pattern, is_noise=is_noise, beside_masks=_beside_masks(error, exact)))
+    roundoff = _roundoff_needed(sample, error, exact, scale)
+    pattern = replace(pattern, is_noise=is_noise, beside_masks=_beside_masks(error, exact), roundoff=roundoff)
+    return replace(op, pattern=pattern)
 
 
 def pattern_of(error: Tensor, true: Tensor, concentrated: bool, cancellation: float = 1.0) -> Pattern:
@@ -79,8 +82,21 @@ def _beside_masks(error: Tensor, exact: Tensor) -> float:
     others = exact > CUSTOMARY_MASK / 2  # a masked element has a score added to it
     if others.all() or not others.any():
         return 0.0
-    typical = _norm(exact[others]) / math.sqrt(others.sum())
-    return float(ratio(error[others].abs().max(), typical))
+    return relative(float(error[others].abs().max()), _rms(exact[others]))
+
+
+def _roundoff_needed(sample: Sample, error: Tensor, exact: Tensor, magnitude: Tensor) -> float:
+    """Only elements beyond their bounds count. A row under a finite mask has terms that would excuse all."""
+    if sample.scale is None:
+        return 0.0
+    terms = max(1, sample.scale.terms)
+    floor, _, spread = bound_factors(terms, sample.scale.staged, sample.format)
+    beyond = error.abs() > floor + magnitude * (spread + sample.format.unit_roundoff)
+    if not beyond.any():
+        return 0.0
+    # Winograd's convolution errs everywhere in proportion to the typical element.
+    size = max(_rms(exact[beyond]), _rms(exact))
+    return relative(_rms(error[beyond]), 2 * (size + _rms(magnitude[beyond]) / math.sqrt(terms)))
 
 
 def _cosine(error: Tensor, exact: Tensor) -> float:
@@ -125,6 +141,10 @@ def _is_a_leak(error: Tensor, scale: Tensor) -> bool:
     No format has anything to round there. Winograd's convolution errs there too, but no more than elsewhere.
     """
     return bool((_norm(error * (scale == 0)) / _norm(error)).square() > _NEARLY_ALL)
+
+
+def _rms(values: Tensor) -> float:
+    return float(_norm(values)) / math.sqrt(len(values))
 
 
 def _norm(values: Tensor) -> Tensor:

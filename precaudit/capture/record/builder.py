@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from precaudit.capture.devices.staging import Staging, keeping_subnormals
+from precaudit.capture.devices.staging import Staging
+from precaudit.capture.devices.subnormals import KeepingSubnormals
 from precaudit.capture.intercept.sites import Place
 from precaudit.capture.keep.keeper import Keeper
 from precaudit.capture.measure.ledger import Ledger
@@ -183,7 +184,8 @@ class TraceBuilder:
 
     def flush(self) -> None:
         """Compute the waiting statistics. This is where the host waits for a GPU."""
-        with collector_paused(), keeping_subnormals() if self.staging.used else nullcontext():
+        # `set_flush_denormal` does not reach a GPU, so it must not change a GPU's values here either.
+        with collector_paused(), KeepingSubnormals() if self.staging.used else nullcontext():
             self._flush()
         if self._heartbeat is not None:
             self._heartbeat(self._results)

@@ -10,6 +10,7 @@ from torch import Tensor
 from precaudit import _torch
 from precaudit.capture.devices import allocation
 from precaudit.capture.devices.streams import Devices
+from precaudit.capture.devices.subnormals import KeepingSubnormals
 from precaudit.capture.shadow import probes
 from precaudit.capture.shadow.storage import Buffer, Layout, StorageState, layout_of, whole_storage
 from precaudit.rules.call import is_inexact, wide_dtype
@@ -81,7 +82,8 @@ def shadow(
             state.widened += 1
             return _view(_widened(state, on_host), tensor, layout)
     if on_its_own:
-        return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
+        with KeepingSubnormals():
+            return (tensor.cpu() if on_host else tensor).to(wide_dtype(tensor.dtype))
     return _view(_buffer(tensor, state, on_host, layout).data, tensor, layout)
 
 
@@ -236,7 +238,8 @@ def _element(dtype: torch.dtype) -> torch.dtype:
 
 def _widened(state: StorageState, on_host: bool) -> Tensor:
     real = whole_storage(state, state.dtype)
-    return allocation.copy(real.cpu() if on_host else real, wide_dtype(state.dtype))
+    with KeepingSubnormals():  # else runs with and without `set_flush_denormal` would start apart
+        return allocation.copy(real.cpu() if on_host else real, wide_dtype(state.dtype))
 
 
 def _buffer(tensor: Tensor, state: StorageState, on_host: bool, layout: Layout) -> Buffer:

@@ -17,6 +17,7 @@ from precaudit.records.soundness import (
     format_of_noise,
     is_torchs_own,
     judge,
+    misses_its_step,
     soundness,
     underflows,
     working_format,
@@ -118,6 +119,11 @@ def describe(fault: Fault, node: Node) -> str:
     said, bound = f"{_opening(op)}.", op.bound or op.estimate
     if writes_nothing(op):
         return f"{said} It leaves {op.symptoms.lost:.0%} of the elements as they were, whatever their step."
+    if misses_its_step(op):
+        return (
+            f"{said} Its step is {amount(op.symptoms.update / op.norm)} of the weights' size, and storing "
+            f"them in {format_name(op)} explains an error of {amount(op.split.output_rounding / op.norm)}."
+        )
     if bound and bound.worst_case > 1:
         said += (
             f" The element at {bound.index} is off by {amount(bound.worst_case * bound.allowed)}, where "

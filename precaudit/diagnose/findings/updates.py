@@ -12,6 +12,7 @@ from precaudit.numerics.formats import FP32, get_format
 from precaudit.records.findings import Finding, Severity
 from precaudit.records.graph import Role
 from precaudit.records.ops import OpRecord, Phase, rms
+from precaudit.records.soundness import Soundness, soundness
 
 _ONE_TENSOR = 0.2
 """In a narrow format, the share of one tensor's squared change that must be lost."""
@@ -85,6 +86,7 @@ def _changes(flow: Flow) -> Iterator[_Change]:
         if (
             moves
             and not underflows
+            and soundness(op) is not Soundness.FAULTY
             and not flow.is_true_zero(op.node)
             and not _is_compensated(flow, op, previous)
         ):

@@ -46,6 +46,10 @@ def test_fp16_masks_a_query_of_fused_attention_otherwise():
     assert "all masked" in compare(run(torch.float32), run(torch.float16)).summary
     assert compare(run(torch.float32), run(BF16)).verdict == "reduced_precision"
 
+    mask = torch.zeros(8, 8).masked_fill(hidden, torch.finfo(torch.float32).min)
+    written_out = traced_call(lambda: (q.float() @ k.float().mT / 4 + mask).softmax(-1) @ v.float())
+    assert "all masked" in compare(written_out, run(torch.float16)).summary
+
 
 @torch.no_grad()
 def test_a_bug_in_cached_decoding_is_found_at_its_module():

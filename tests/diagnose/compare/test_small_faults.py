@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precaudit
+from precaudit.rules.call import tensors_in
 
 aten = torch.ops.aten
+ROUNDING = ("reduced_precision", "reduction_order")
 
 
 class Replacing(TorchDispatchMode):
@@ -21,7 +23,7 @@ class Replacing(TorchDispatchMode):
         self.op, self.kernel, self.itemsize = op, kernel, itemsize
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_replaced = func is self.op and args[0].element_size() == self.itemsize
+        is_replaced = func is self.op and tensors_in(args[0])[0].element_size() == self.itemsize
         return (self.kernel if is_replaced else func)(*args, **(kwargs or {}))
 
 
@@ -118,6 +120,55 @@ def test_a_state_that_is_rounded_correctly_is_not_inaccurate():
     assert "underflow" in kinds and "inaccurate_op" not in kinds
 
 
+def skipping_every_second(weights, before):
+    weights.view(-1)[1::2] = before.view(-1)[1::2]
+
+
+def stepping_twice(weights, before):
+    weights += weights - before
+
+
+@pytest.mark.parametrize("spoil", [skipping_every_second, stepping_twice])
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.bfloat16, 1e-3), (torch.half, 1e-4)], ids=str)
+def test_a_fused_step_of_a_few_ulps(dtype, rate, spoil, device):
+    def kernel(weights, *args, **kwargs):
+        before = weights[0].clone()
+        aten._fused_adamw_.default(weights, *args, **kwargs)
+        spoil(weights[0], before)
+
+    def run():
+        torch.manual_seed(0)
+        weights = nn.Parameter(torch.randn(32, 64).div(16).to(device, dtype))
+        weights.grad = torch.randn(32, 64).to(device, dtype)
+        with precaudit.trace(nn.ParameterList([weights]), quiet=True) as traced:
+            torch.optim.AdamW([weights], rate, fused=True).step()
+        return traced
+
+    sound = run()
+    with Replacing(aten._fused_adamw_.default, kernel):
+        faulty = run()
+    assert precaudit.compare(sound, faulty).cause == "wrong_kernel"
+    assert [found.kind for found in faulty.findings if found.site.op == "aten._fused_adamw_"] == [
+        "inaccurate_op"
+    ]
+    assert "inaccurate_op" not in [found.kind for found in sound.findings]
+
+
+def test_squares_that_overflow_inside_a_fused_step():
+    def run(fused):
+        torch.manual_seed(0)
+        weights = nn.Parameter(torch.randn(100).div(50).bfloat16())
+        weights.grad = torch.randn(100).mul(1e20).bfloat16()
+        optimizer = torch.optim.Adagrad([weights], fused=fused)
+        with precaudit.trace(nn.ParameterList([weights]), quiet=True) as traced:
+            optimizer.step()
+        return traced
+
+    fused = run(True)
+    assert precaudit.compare(run(False), fused).verdict != "different_math"
+    assert "overflow" in [found.kind for found in fused.findings]
+
+
 def with_and_without_subnormals(run):
     kept = run()
     torch.set_flush_denormal(True)
@@ -130,7 +181,21 @@ def with_and_without_subnormals(run):
 def test_flushed_subnormals_are_no_fault():
     x = torch.randn(64, 64) * 1e-19
     diff = precaudit.compare(*with_and_without_subnormals(lambda: traced_call(lambda: x @ x.T)))
-    assert diff.verdict in ("reduced_precision", "reduction_order")
+    assert diff.verdict in ROUNDING
+
+
+def test_subnormal_weights_start_the_shadows_alike():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 32, bias=False), nn.ReLU(), nn.Linear(32, 4)), torch.randn(8, 16)
+    model[0].weight.data[3] *= 1e-39
+
+    def run():
+        model.zero_grad()
+        with precaudit.trace(model, quiet=True) as traced:
+            model(x).square().mean().backward()
+        return traced
+
+    assert precaudit.compare(*with_and_without_subnormals(run)).verdict in ROUNDING
 
 
 @pytest.mark.parametrize("scale", [1e-16, 1e-32], ids=["the square", "the step"])
@@ -232,6 +297,78 @@ def test_a_finite_mask_hides_no_fault(dtype, fill, rows):
         assert diff.rerun == "exhaustive" and rows > 16
         diff = compared(exhaustive=True)
     assert (diff.cause, diff.origin.op) == ("wrong_kernel", "aten.masked_fill")
+
+
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+ITS_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_masked_queries_hide_no_fault_in_the_others(fill):
+    def without_the_last_key(*args, attn_mask, **kwargs):
+        mask = attn_mask.clone()
+        mask[1, ..., -1] = fill
+        return ATTENTION(*args, attn_mask=mask, **kwargs)
+
+    torch.manual_seed(0)
+    (q, k, v), mask = torch.randn(3, 2, 2, 32, 32), torch.zeros(2, 1, 32, 32)
+    mask[0, :, 16:] = mask[0, ..., 16:] = fill
+    diff = against_the_sound_kernel(
+        lambda: F.scaled_dot_product_attention(q, k, v, mask)[1], ATTENTION, without_the_last_key, itemsize=4
+    )
+    assert diff.cause == "wrong_kernel"
+
+
+@pytest.mark.parametrize("factor", [0, 0.8, 2])
+def test_a_wrong_gradient_of_the_keys_in_bf16(factor):
+    def kernel(*args, **kwargs):
+        of_query, of_key, of_value = ITS_BACKWARD(*args, **kwargs)
+        return of_query, of_key * factor, of_value
+
+    q, k, v, seed = torch.randn(4, 1, 2, 256, 128).bfloat16()
+    k.requires_grad_()
+    diff = against_the_sound_kernel(
+        lambda: torch.autograd.grad(F.scaled_dot_product_attention(q, k, v), k, seed)[0], ITS_BACKWARD, kernel
+    )
+    assert diff.cause == "wrong_kernel"
+
+
+@pytest.mark.parametrize("kind", ["a sink", "subnormal gradients", "equal queries", "large scores"])
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16], ids=str)
+def test_sound_attention_is_within_its_bound(dtype, kind):
+    torch.manual_seed(0)
+    queries, keys, width = {"equal queries": (8192, 64, 32), "subnormal gradients": (2048, 2048, 16)}.get(
+        kind, (200, 200, 64)
+    )
+    (q, seed), (k, v) = torch.randn(2, 1, 1, queries, width), torch.randn(2, 1, 1, keys, width)
+    if kind == "a sink":  # which leaves the other keys with weights that are subnormal in fp16
+        q, k[..., 0, :], v[..., 0, :] = q + 1, 2, 0.01
+    elif kind == "subnormal gradients":
+        seed = seed * 1e-5
+    elif kind == "equal queries":
+        q[:], seed[:] = q[..., :1, :].clone(), seed[..., :1, :].clone()
+    else:
+        q, k = q * 30, k * 10 + 100
+    inputs = [tensor.to(dtype).requires_grad_() for tensor in (q, k, v)]
+    with precaudit.trace(own_only=True, exhaustive=True, quiet=True) as run:
+        F.scaled_dot_product_attention(*inputs).backward(seed.to(dtype))
+    bounds = [op.bound for op in run.ops if "attention" in op.site.op]
+    assert len(bounds) == 5 and max(bound.worst_case for bound in bounds) <= 1
+
+
+@pytest.mark.parametrize("weights", ["random", "equal"])
+def test_equal_terms_that_drift_in_a_16_bit_sum_are_no_fault(weights):
+    """Behind a mean, the CPU's LayerNorm adds one gradient to its bias's over and over."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(197, 128).half(), torch.randn(128).half() if weights == "random" else 1
+
+    def run(dtype):
+        norm = nn.LayerNorm(128, dtype=dtype)
+        with precaudit.trace(norm, quiet=True) as traced:
+            (norm(x.to(dtype)).mean(0) * weight).sum().backward()
+        return traced
+
+    assert precaudit.compare(run(torch.float32), run(torch.half)).verdict != "different_math"
 
 
 def test_unwritten_channels_are_no_drift_of_a_sum():

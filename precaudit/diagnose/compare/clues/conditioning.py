@@ -39,7 +39,7 @@ def _swallowed(fork: Divergence) -> Clue | None:
 
     fp32's lowest float makes the row uniform even in the shadow, and fp16's does not.
     """
-    if fork.changes:
+    if fork.other_arguments:
         return None
     for side, other in (fork.sides, fork.sides[::-1]):
         swallowing = [ref for ref in side.suspects if side.run.node(ref).swallowed]
