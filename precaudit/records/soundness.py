@@ -54,6 +54,7 @@ _PRODUCTS = re.compile(r"mm|mv$|dot$|conv|rnn|linear|attention|transformer|eucli
 _FUSED_STEPS = ("aten._fused_sgd_", "aten._fused_adam_", "aten._fused_adamw_", "aten._fused_adagrad_")
 _ARITHMETIC = re.compile(r"aten\.(_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|lerp)_?$")
 """Torch's ops that call no library, and so hide no 16-bit arithmetic. A wrong step looks just like that."""
+_WHOLE_LAYERS = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
 _NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
 _SCANS = ("aten.cumsum", "aten.cumsum_", "aten.cumprod", "aten.cumprod_", "aten._logcumsumexp")
 _NOT_UNIQUE = ("svd", "eig", "_qr", "geqrf", "_lu", "ldl", "lstsq", "topk")
@@ -304,9 +305,13 @@ def _rounding_explains(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format
         return op.own.rel <= 2 * fmt.unit_roundoff * (
             1 + pattern.cancellation / math.sqrt(max(1, bound.terms))
         )
-    # An estimate is in proportion to the nudge that made it. That was a whole ULP, and rounding is half.
-    allowed = fmt.unit_roundoff / 2 / (assumed.unit_roundoff * gain_of_a_sum(bound.terms, assumed))
-    return max(bound.worst_case, bound.probable) <= allowed
+    return max(bound.worst_case, bound.probable) <= _multiple_of_an_estimate(op, bound, fmt)
+
+
+def _multiple_of_an_estimate(op: OpRecord, estimate: Bound, fmt: Format) -> float:
+    """What rounding the arguments to `fmt` does. The nudge was a whole ULP, and rounding is half."""
+    assumed = get_format(op.working_format or op.dtype)
+    return fmt.unit_roundoff / 2 / (assumed.unit_roundoff * gain_of_a_sum(estimate.terms, assumed))
 
 
 # ---- Step 3: narrow arithmetic out of sight
@@ -393,6 +398,8 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
         return False
     if op.bound is None and is_own and max(bound.worst_case, bound.probable) <= _ROUGH and not pattern.scaled:
         return False  # `grid_sample`, for one, computes its coordinates in 16 bits
+    if op.site.op in _WHOLE_LAYERS and not pattern.scaled and _may_be_several_products(op, bound):
+        return False
     if has_a_shape and not (is_16_bit and _stagnates(op, bound, pattern, given)):
         return True
     if op.source_format and not is_16_bit:  # its formats are known, and only its algorithm is not
@@ -400,6 +407,13 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
     if is_16_bit or not is_own:  # another library's kernel may add in any format
         return not _may_be_a_narrow_sum(op, bound, pattern, given if is_16_bit else BF16)
     return op.bound is None or bound.worst_case > 1
+
+
+def _may_be_several_products(op: OpRecord, bound: Bound) -> bool:
+    """Whether a layer may have read each product's operands as TF32. A sharp softmax makes that no noise."""
+    return max(bound.worst_case, bound.probable) <= _FEW_ROUNDINGS * _multiple_of_an_estimate(
+        op, bound, _TF32
+    )
 
 
 def _may_have_drifted(op: OpRecord, bound: Bound, pattern: Pattern, fmt: Format) -> bool:

@@ -1,5 +1,6 @@
 """The fused attention kernels. None is replayed: they refuse fp64, or accept it and return NaN."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -23,8 +24,6 @@ _GRADS = ("grad_out", "grad_out_")
 _UNSUPPORTED = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "q_descale", "k_descale", "v_descale")
 _MOST_SCORES = 1 << 24
 """Of one sequence's heads together. Beyond that, a sample has only some of those that share their keys."""
-_CPU_BLOCK = 256
-"""Positions of a long sequence after which the CPU's kernel rounds its running sums of the gradients."""
 _BOTTOM_RIGHT = 2
 """The value of `custom_mask_type` that aligns a causal mask with the last key; 1 aligns it with the first."""
 
@@ -183,8 +182,21 @@ def _scale_forward(call: Call, results: Results) -> dict[str, Scale]:
 
 def _scale_backward(call: Call, results: Results) -> dict[str, Scale]:
     sizes = _apply(call, partial(Attention.backward, bias=_wants_bias(call), absolute=True))
-    blocks = max(call["query"].shape[-2], call["key"].shape[-2]) // _CPU_BLOCK if "cpu" in call.op.base else 0
-    return {name: Scale(_terms(call), size, 4 + blocks) for name, size in zip(_GRADIENTS, sizes, strict=True)}
+    scales = {}
+    for name, size in zip(_GRADIENTS, sizes, strict=True):
+        scales[name] = Scale(_terms(call), size, staged=4 + _partial_sums(call, name))
+    return scales
+
+
+def _partial_sums(call: Call, gradient: str) -> int:
+    """The CPU's kernel stores a gradient after each block of keys, or of each head's queries."""
+    if "cpu" not in call.op.base:
+        return 0
+    (heads, queries), (key_heads, keys) = call["query"].shape[1:3], call["key"].shape[1:3]
+    if gradient == "grad_query":
+        return keys // 512
+    block = 256 if queries >= 768 else 64 if queries >= 192 else 32
+    return heads // key_heads * math.ceil(queries / block) - 1
 
 
 def _with_dtype(call: Call) -> Call:

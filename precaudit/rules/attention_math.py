@@ -35,7 +35,7 @@ class Attention:
     score_roundoff: float = 1.0
     """For the scales: how much a rounding of the scores counts, beside one of the weights."""
     min_normal: float = 0.0
-    """For the scales: a smaller weight or gradient of a score is rounded as coarsely as one of this size."""
+    """For the scales: a smaller value that the kernel stores is rounded as coarsely as one of this size."""
 
     def _shared(self, t: Tensor) -> Tensor:
         """Keys or values repeated for each query head of their group."""
@@ -130,7 +130,7 @@ class Attention:
         q, k, v = self.q, self._shared(self.k), self._shared(self.v)
         chunks = self._scores(k)
         if absolute:
-            q, k, v, grad, out = q.abs(), k.abs(), v.abs(), grad.abs(), out.abs()
+            q, k, v, grad, out = q.abs(), k.abs(), v.abs(), grad.abs(), out.abs().clamp_min_(self.min_normal)
         dq, dk, dv, dbias = [], k.new_zeros(k.shape), v.new_zeros(v.shape), []
         peak = k.amax(-2, keepdim=True) if absolute else k
         for rows, keys, scores in chunks:

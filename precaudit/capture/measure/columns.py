@@ -10,7 +10,7 @@ from torch import Tensor
 from precaudit.capture.measure.reference import READINGS, plausible_error
 from precaudit.capture.measure.samples import READ_AS, Sample
 from precaudit.numerics import weights
-from precaudit.numerics.formats import Format, accumulator_for
+from precaudit.numerics.formats import FP16, Format, accumulator_for
 from precaudit.numerics.rounding import difference, round_to
 from precaudit.numerics.stats import error_columns, largest_of, norms, ratio, sorted_rows
 from precaudit.records.ops import ULP_BINS
@@ -29,10 +29,11 @@ def bound_factors(terms: Any, staged: Any, fmt: Format) -> tuple[Any, Any, Any]:
 
     At worst that is `n u S` in the accumulator and one rounding of each intermediate. A partial sum of terms
     of either sign is probably `sqrt(n)` times smaller than their scale. A term that underflows may be
-    lost whole, since `set_flush_denormal` and a CPU's bf16 instructions flush subnormals to zero.
+    lost whole, since `set_flush_denormal` and a CPU's bf16 instructions flush subnormals to zero. So may
+    one with a subnormal factor, as from a sharp softmax. Its other factor is taken to be in fp16's range.
     """
     wide = accumulator_for(fmt)
-    floor = (staged + 1) * fmt.min_subnormal + terms * wide.min_normal
+    floor = (staged + 1) * fmt.min_subnormal + terms * wide.min_normal * FP16.max
     staged = staged * (fmt.unit_roundoff if fmt is not wide else 0)
     return floor, terms * wide.unit_roundoff + staged, terms**0.5 * wide.unit_roundoff + staged * terms**-0.5
 

@@ -63,7 +63,7 @@ def inaccurate(flow: Flow) -> Iterator[Finding]:
             continue  # if that matters, it is an `underflow`
         elif op.bound is None:
             fmt = working_format(op)
-            if _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):
+            if op.own.ulp_max > 1 and _loses(flow, op, max(math.sqrt(fmt.eps), _UNBOUNDED * fmt.eps)):
                 yield _unbounded(flow, op, fmt)
         elif 1 < op.bound.probable < math.inf:
             yield _beyond_bound(flow, op, op.bound)

@@ -356,6 +356,42 @@ def test_sound_attention_is_within_its_bound(dtype, kind):
     assert len(bounds) == 5 and max(bound.worst_case for bound in bounds) <= 1
 
 
+def test_grouped_heads_add_up_in_16_bits_on_the_cpu():
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 32, 190, 8).bfloat16() / 8, torch.randn(2, 1, 1, 190, 8).bfloat16()
+    v.requires_grad_()
+    with precaudit.trace(own_only=True, quiet=True) as run:
+        F.scaled_dot_product_attention(q, k, v, enable_gqa=True).sum().backward()
+    (bound,) = (op.bound for op in run.ops if op.output == "grad_value")
+    assert bound.worst_case <= 1
+
+
+def test_a_product_may_flush_a_subnormal_operand():
+    weights, values = torch.tensor([[1.0, 0.0], [0.0, 1e-38]]), torch.full((2, 64), 300.0)
+    values[0] = torch.randn(64)
+
+    def flushing(a, b):
+        return (a * (a > torch.finfo(a.dtype).tiny)) @ b
+
+    with Replacing(aten.mm.default, flushing, itemsize=4):
+        (product,) = traced_call(lambda: weights @ values).ops
+    assert product.own.max_abs > 1e-36 and product.bound.worst_case <= 1
+
+
+def test_a_sharp_softmax_in_the_fast_path_under_tf32():
+    torch.manual_seed(0)
+    x, layer = torch.randn(4, 50, 64) * 30, nn.MultiheadAttention(64, 4, batch_first=True).eval()
+
+    def run(mode):
+        with torch.no_grad(), precaudit.trace(layer, quiet=True) as traced, precaudit.precision(mode):
+            layer(x, x, x, need_weights=False)
+        return traced
+
+    narrow = run("tf32")
+    assert "aten._native_multi_head_attention" in [op.site.op for op in narrow.ops]
+    assert precaudit.compare(run("fp32"), narrow).verdict != "different_math"
+
+
 @pytest.mark.parametrize("weights", ["random", "equal"])
 def test_equal_terms_that_drift_in_a_16_bit_sum_are_no_fault(weights):
     """Behind a mean, the CPU's LayerNorm adds one gradient to its bias's over and over."""
