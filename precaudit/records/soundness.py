@@ -56,6 +56,8 @@ _ARITHMETIC = re.compile(r"aten\.(_foreach_)?(add|sub|rsub|mul|div|addcmul|addcd
 """Torch's ops that call no library, and so hide no 16-bit arithmetic. A wrong step looks just like that."""
 _WHOLE_LAYERS = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
 _NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
+_GRID_GRADIENTS = ("aten.grid_sampler_2d_backward", "aten.grid_sampler_3d_backward")
+"""In 16 bits a rounded coordinate can land in the next cell, and a pixel's running sum can stop growing."""
 _SCANS = ("aten.cumsum", "aten.cumsum_", "aten.cumprod", "aten.cumprod_", "aten._logcumsumexp")
 _NOT_UNIQUE = ("svd", "eig", "_qr", "geqrf", "_lu", "ldl", "lstsq", "topk")
 """These have several right answers, such as a singular vector and its negative."""
@@ -395,6 +397,8 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
     if is_16_bit and adds_in_its_own_format(op.site.op, op.output, op.on_gpu):
         return not _may_have_drifted(op, bound, pattern, given)
     if op.inside is Inside.UNSTABLE or not is_unique(op.site.op):
+        return False
+    if is_16_bit and op.site.op in _GRID_GRADIENTS:
         return False
     if op.bound is None and is_own and max(bound.worst_case, bound.probable) <= _ROUGH and not pattern.scaled:
         return False  # `grid_sample`, for one, computes its coordinates in 16 bits

@@ -1,5 +1,7 @@
 """Faults whose error is no larger than narrow arithmetic's. None may be called rounding."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -405,6 +407,20 @@ def test_equal_terms_that_drift_in_a_16_bit_sum_are_no_fault(weights):
         return traced
 
     assert precaudit.compare(run(torch.float32), run(torch.half)).verdict != "different_math"
+
+
+def test_a_pixel_whose_gradient_stops_growing_in_bf16():
+    """Most of the grid lies outside, so hundreds of ones are added to each corner."""
+    torch.manual_seed(0)
+    volume, grid = torch.randn(2, 3, 12, 12, 12).bfloat16(), (torch.rand(2, 24, 24, 24, 3) * 8 - 4).bfloat16()
+
+    def gradient(dtype):
+        x = volume.to(dtype, copy=True).requires_grad_()
+        sampled = F.grid_sample(x, grid.to(dtype), "nearest", "border", align_corners=False)
+        return torch.autograd.grad(sampled.sum(), x)[0]
+
+    wide, narrow = (traced_call(partial(gradient, dtype)) for dtype in (torch.float32, torch.bfloat16))
+    assert precaudit.compare(wide, narrow).verdict in ("undetermined", "reduced_precision")
 
 
 def test_unwritten_channels_are_no_drift_of_a_sum():
