@@ -31,6 +31,8 @@ _WITH_A_CORNER = """threshold hardtanh leaky_relu elu hardswish hardsigmoid hard
     _prelu_kernel rrelu_with_noise max_pool2d_with_indices"""
 KINKED = frozenset(("aten.sgn", *(f"aten.{name}_backward" for name in _WITH_A_CORNER.split())))
 """The gradients of functions with a corner. `sgn` is that of `abs`."""
+WHOLE_LAYERS = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
+"""The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which are one op each."""
 
 
 def is_a_launch(op: str) -> bool:

@@ -21,7 +21,17 @@ from typing import NamedTuple
 
 from precaudit.numerics.bounds import gain_of_a_sum
 from precaudit.numerics.formats import BF16, FP16, FP32, Format, accumulator_for, get_format, narrowest_of
-from precaudit.records.ops import ULP_BINS, Bound, Inside, OpRecord, Pattern, is_a_launch, most_by_order, rms
+from precaudit.records.ops import (
+    ULP_BINS,
+    WHOLE_LAYERS,
+    Bound,
+    Inside,
+    OpRecord,
+    Pattern,
+    is_a_launch,
+    most_by_order,
+    rms,
+)
 
 
 class Soundness(IntEnum):
@@ -54,7 +64,6 @@ _PRODUCTS = re.compile(r"mm|mv$|dot$|conv|rnn|linear|attention|transformer|eucli
 _FUSED_STEPS = ("aten._fused_sgd_", "aten._fused_adam_", "aten._fused_adamw_", "aten._fused_adagrad_")
 _ARITHMETIC = re.compile(r"aten\.(_foreach_)?(add|sub|rsub|mul|div|addcmul|addcdiv|lerp)_?$")
 """Torch's ops that call no library, and so hide no 16-bit arithmetic. A wrong step looks just like that."""
-_WHOLE_LAYERS = ("aten._native_multi_head_attention", "aten._transformer_encoder_layer_fwd")
 _NARROW_GRADIENTS = ("aten.native_layer_norm_backward", "aten.convolution_backward")
 _GRID_GRADIENTS = ("aten.grid_sampler_2d_backward", "aten.grid_sampler_3d_backward")
 """In 16 bits a rounded coordinate can land in the next cell, and a pixel's running sum can stop growing."""
@@ -402,7 +411,7 @@ def _is_clear(op: OpRecord, bound: Bound, pattern: Pattern, given: Format) -> bo
         return False
     if op.bound is None and is_own and max(bound.worst_case, bound.probable) <= _ROUGH and not pattern.scaled:
         return False  # `grid_sample`, for one, computes its coordinates in 16 bits
-    if op.site.op in _WHOLE_LAYERS and not pattern.scaled and _may_be_several_products(op, bound):
+    if op.site.op in WHOLE_LAYERS and not pattern.scaled and _may_be_several_products(op, bound):
         return False
     if has_a_shape and not (is_16_bit and _stagnates(op, bound, pattern, given)):
         return True

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from precaudit import _torch
+from precaudit.records.ops import WHOLE_LAYERS
 from precaudit.rules import rule_for
 from precaudit.rules.call import Signature, signature
 from precaudit.rules.movement import UNINITIALISED
@@ -52,7 +53,6 @@ _VIEWS = """aten._unsafe_view aten.unsafe_split aten.unsafe_split_with_sizes ate
     aten._sparse_coo_tensor_with_dims_and_tensors aten._nnz aten.is_coalesced aten.sparse_dim aten.dense_dim
     c10d.barrier c10d.monitored_barrier_ c10d.check_for_nan"""
 _SELECTING = ("slice", "select", "transpose", "permute", "diagonal", "unfold")
-_FUSED = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 _WRITTEN_IN_OPS = ("_c10d_functional", "_c10d_functional_autograd", "fsdp", "_dtensor")
 _COMPOSITE, _EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 _FOR_ANY_DEVICE = _EXPLICIT, "CompositeExplicitAutogradNonFunctional", _COMPOSITE
@@ -68,7 +68,7 @@ def info_for(func: _torch.OpOverload) -> OpInfo:
     selects = op.namespace == "aten" and op.base in _SELECTING
     reorders = op.name in ("aten.t", "aten.transpose", "aten.permute", "aten.select", "aten.unsqueeze")
     seeded = way is Way.DRAW or is_random(op)
-    return OpInfo(way, op, rule_for(op), kernel, op.name in _FUSED or custom, selects, reorders, seeded)
+    return OpInfo(way, op, rule_for(op), kernel, op.name in WHOLE_LAYERS or custom, selects, reorders, seeded)
 
 
 def _way(op: Signature) -> tuple[Way, str]:

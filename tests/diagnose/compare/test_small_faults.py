@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from common import traced_call
+from compare_kit import ROUNDING
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,7 +15,6 @@ import precaudit
 from precaudit.rules.call import tensors_in
 
 aten = torch.ops.aten
-ROUNDING = ("reduced_precision", "reduction_order")
 
 
 class Replacing(TorchDispatchMode):
